@@ -1,0 +1,3 @@
+from ptreecli.cli.main import main
+
+main(prog_name="ptree")

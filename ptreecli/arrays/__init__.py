@@ -1,0 +1,1 @@
+"""Element types, typed constants, windows, placements and sharded values."""

@@ -1,0 +1,46 @@
+"""The common base of ptree's own array-like values: lazy leaves and sharded values."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+from ptreecli.arrays.deferred import np
+from ptreecli.arrays.dtypes import ElementType
+
+
+class Shaped(ABC):
+    """Has a shape and an element type. Walks treat it as an array, without importing numpy."""
+
+    element: ElementType
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.element.size
+
+    @property
+    def fixed(self) -> bool:
+        """The role that the derived walk gives it. A stored leaf remembers its own."""
+        return not self.element.is_weight
+
+    @property
+    def signature(self) -> str:
+        """For example `f32[4, 8]`."""
+        return f"{self.element.tag}{list(self.shape)}"
+
+    @abstractmethod
+    def astype(self, dtype: Any) -> Shaped: ...

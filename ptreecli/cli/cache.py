@@ -1,0 +1,8 @@
+"""`ptree cache`."""
+
+import click
+
+
+@click.group()
+def cache() -> None:
+    """Manage phasic's cache of reward-compute graphs."""

@@ -1,0 +1,64 @@
+"""The `ptree` command, and the one place where errors become messages and exit statuses."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from ptreecli import __version__
+from ptreecli.cli import terminal
+from ptreecli.cli.cache import cache
+from ptreecli.errors import PtreeError, PtreeWarning
+
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+class _Ptree(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("default", PtreeWarning)
+                warnings.showwarning = lambda text, *_, **__: terminal.complain("warning", text)
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except BrokenPipeError:
+            # Python flushes stdout once more as it exits, and would complain then.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(PIPE_CLOSED)
+        except KeyboardInterrupt:
+            terminal.complain("error", "interrupted")
+            ctx.exit(INTERRUPTED)
+        except Exception as error:
+            if os.environ.get("PTREE_DEBUG") == "1":
+                raise
+            ctx.exit(_report(error))
+
+
+def _report(error: Exception) -> int:
+    if isinstance(error, PtreeError):
+        terminal.complain("error", error.summary, error.hint)
+        return error.exit_code
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        terminal.complain("error", f"{where}{error.strerror or error}")
+    else:
+        hint = "This is a bug in ptree. PTREE_DEBUG=1 shows the traceback."
+        terminal.complain("error", f"{type(error).__name__}: {error}", hint)
+    return PtreeError.exit_code
+
+
+@click.group(
+    "ptree",
+    cls=_Ptree,
+    commands=[cache],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="ptree", message="%(prog)s %(version)s")
+def main() -> None:
+    """Inspect, check, merge and convert model checkpoints."""

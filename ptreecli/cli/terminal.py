@@ -1,0 +1,76 @@
+"""Where output goes: results to stdout, messages to stderr, and names from files as plain text."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_QUIET = "ptree.quiet"
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that a name cannot drive the terminal."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A rich console that reads no markup. Into a pipe, lines are never wrapped or cut."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    """Print one strict JSON object; non-finite numbers become "nan", "inf" and "-inf"."""
+    try:
+        text = json.dumps(document, allow_nan=False)
+    except ValueError:
+        text = json.dumps(_finite(document), allow_nan=False)
+    click.echo(text)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def set_quiet(context: click.Context, _option: click.Parameter, quiet: bool) -> None:
+    context.meta[_QUIET] = quiet
+
+
+def is_quiet() -> bool:
+    context = click.get_current_context(silent=True)
+    return bool(context and context.meta.get(_QUIET))
+
+
+def note(message: str) -> None:
+    """Tell the user something that is not the result. `--quiet` hides it."""
+    if not is_quiet():
+        click.echo(printable(message), err=True)
+
+
+def complain(label: str, message: object, hint: str | None = None) -> None:
+    """Print an error or a warning, which `--quiet` does not hide."""
+    from rich.text import Text
+
+    lines = "\n".join(printable(line) for line in str(message).split("\n"))
+    text = Text.assemble((f"{label}: ", "bold red" if label == "error" else "bold yellow"), lines)
+    if hint:
+        text.append(f"\n  {printable(hint)}")
+    console(stderr=True).print(text, soft_wrap=True)

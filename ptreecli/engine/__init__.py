@@ -1,0 +1,1 @@
+"""Turns a writer's steps into bounded tasks, runs them and commits once."""

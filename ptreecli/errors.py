@@ -1,0 +1,90 @@
+"""Every error that ptree raises on purpose. Each says what went wrong, where, and what to do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class PtreeError(Exception):
+    """Base class. `file` and `path` (a leaf's `Path`) say where; `hint` says what to do."""
+
+    exit_code = 2
+
+    def __init__(
+        self, message: str, *, file: object = None, path: Any = None, hint: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.file = None if file is None else str(file)
+        self.path = path
+        self.hint = hint
+
+    @property
+    def summary(self) -> str:
+        """Where and what, without the hint."""
+        leaf = None if self.path is None else self.path.quoted()
+        return ": ".join(part for part in (self.file, leaf, self.message) if part)
+
+    def __str__(self) -> str:
+        return f"{self.summary}. {self.hint}" if self.hint else self.summary
+
+
+class UsageError(PtreeError, ValueError):
+    """The request itself is wrong, or asks for what the destination cannot hold."""
+
+
+class StorageError(PtreeError):
+    """A file or a bucket could not be read or written."""
+
+
+class NotFoundError(StorageError):
+    """There is nothing at the given location."""
+
+
+class FormatError(PtreeError):
+    """The input is of an unknown or unsupported kind, too new, or past a limit."""
+
+
+class DamageError(PtreeError):
+    """Stored data is missing, cut short, altered or unfinished. `code` is the finding's code."""
+
+    def __init__(
+        self, message: str, *, code: str = "damaged", chunk: str | None = None, **where: Any
+    ) -> None:
+        super().__init__(message, **where)
+        self.code = code
+        self.chunk = chunk
+
+
+class MismatchError(PtreeError, ValueError):
+    """Two trees that must agree differ at `path`; `first` and `second` are the two sides."""
+
+    def __init__(self, message: str, *, first: Any = None, second: Any = None, **where: Any):
+        super().__init__(message, **where)
+        self.first = first
+        self.second = second
+
+
+class MergeError(PtreeError, ValueError):
+    """Trees cannot be merged; `conflicts` lists every reason."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, *, conflicts: tuple[Any, ...] = (), **where: Any) -> None:
+        super().__init__(message, **where)
+        self.conflicts = conflicts
+
+
+class MissingExtraError(PtreeError, ImportError):
+    """A feature needs an optional dependency."""
+
+    @classmethod
+    def of(cls, extra: str, feature: str) -> MissingExtraError:
+        return cls(
+            f"{feature} needs the '{extra}' extra",
+            hint=f"Install it from the ptree checkout: pip install '.[{extra}]'",
+        )
+
+
+class PtreeWarning(UserWarning):
+    """The job goes on, but the user should know this."""

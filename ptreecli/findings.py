@@ -1,0 +1,43 @@
+"""What the checkpoint validator and the cache validator report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from ptreecli.errors import DamageError, FormatError, PtreeError
+
+Severity = Literal["error", "warning"]
+
+
+class Finding(NamedTuple):
+    """One fault. `code` is stable across releases; `path` is a leaf's `Path`."""
+
+    severity: Severity
+    code: str
+    message: str
+    file: str | None = None
+    path: Any = None
+    chunk: str | None = None
+    hint: str | None = None
+
+    @classmethod
+    def of(cls, error: PtreeError, severity: Severity = "error") -> Finding:
+        code, chunk = "unsupported" if isinstance(error, FormatError) else "unreadable", None
+        if isinstance(error, DamageError):
+            code, chunk = error.code, error.chunk
+        return cls(severity, code, error.message, error.file, error.path, chunk, error.hint)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"path": None if self.path is None else list(self.path.keys)}
+
+
+class Verdict(NamedTuple):
+    """The findings on one checkpoint or cache entry. `notes` say what was and was not checked."""
+
+    subject: str
+    findings: Sequence[Finding] = ()
+    notes: Sequence[str] = ()
+
+    def failures(self, *, strict: bool = False) -> list[Finding]:
+        return [found for found in self.findings if strict or found.severity == "error"]

@@ -1,0 +1,1 @@
+"""Lazy leaves, and a reader and a writer for each checkpoint format."""

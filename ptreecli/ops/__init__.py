@@ -1,0 +1,1 @@
+"""What the commands do. These functions return data and print nothing."""

@@ -1,0 +1,1 @@
+"""Bytes in a folder, a bucket or an OCDBT database, and their atomic publication."""

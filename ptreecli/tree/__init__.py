@@ -1,0 +1,1 @@
+"""Paths, patterns, walks and merging. Nothing here does I/O."""
