@@ -81,4 +81,5 @@ def _numpy_dtype(element: ElementType) -> np.dtype[Any]:
         return np.dtype(element.name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, element.name))
+    scalar: type[np.generic] = getattr(ml_dtypes, element.name)
+    return np.dtype(scalar)
