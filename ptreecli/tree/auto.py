@@ -1,0 +1,134 @@
+"""The derived walk, for values that have no written one."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+import sys
+import types
+import typing
+from typing import Annotated, Any
+
+from ptreecli.errors import UsageError
+from ptreecli.tree.branches import Branch, open_node
+from ptreecli.tree.cursor import Case, Cursor, Int, Length, Present, Walk, leaf, option
+from ptreecli.tree.nodes import Json, Noted, Opaque
+from ptreecli.tree.paths import Key
+from ptreecli.tree.values import is_fixed, sort_of
+
+_OPTIONAL_TEXT = re.compile(r"^(typing\.)?Optional\[|^None\s*\||\|\s*None$")
+
+
+def auto(c: Cursor, x: Any) -> Any:
+    """Walk `x` by what it is.
+
+    A value with a `__walk__(self, c)` method walks itself. Float arrays of 16 bits or more are
+    positions; other arrays and scalars are fixed. Dataclasses, named tuples, mappings, lists,
+    tuples and nodes registered with JAX are containers. An enum is a case. On a field,
+    `Annotated[T, walk]` chooses the walk, and `T | None` makes it an option.
+    """
+    operation = c.operation
+    if _walks_itself(type(x)):  # type: ignore[arg-type]
+        return x.__walk__(c)
+    sort = sort_of(x)
+    if sort == "array":
+        return operation.fixed(c, x) if is_fixed(x) else leaf(c, x)
+    if x is None:
+        operation.report(c, Present(False))
+        operation.hollow(c, None)
+        return None
+    if isinstance(x, enum.Enum):
+        name = x.name or str(x.value)  # a flag with no bit set has no name
+        operation.report(c, Case(name))
+        operation.hollow(c, name)
+        return x
+    if sort or isinstance(x, Json | Opaque):
+        return operation.fixed(c, x)
+    if isinstance(x, Noted):
+        for fact in x.reports:
+            operation.report(c, fact)
+        if x.has_value:
+            return Noted(x.reports, auto(c, x.value))
+        operation.hollow(c, x.plain)
+        return x
+    return _walk_container(c, x, _opened(c, x))
+
+
+@functools.lru_cache(maxsize=1024)
+def _walks_itself(cls: type) -> bool:
+    return hasattr(cls, "__walk__")
+
+
+def _opened(c: Cursor, x: Any) -> Branch:
+    try:
+        branch = open_node(x)
+    except UsageError as error:
+        error.path = c.path
+        raise
+    if branch is None:
+        raise UsageError(
+            f"cannot walk a value of type {type(x).__qualname__}",
+            path=c.path,
+            hint="Give it a __walk__ method, or pass a walk that covers it.",
+        )
+    return branch
+
+
+def _walk_container(c: Cursor, x: Any, branch: Branch) -> Any:
+    operation, kind, children = c.operation, branch.kind, branch.children
+    operation.container(c, kind)
+    if kind == "dict":
+        operation.report(c, Int(len(children)))
+    elif kind == "list":
+        operation.report(c, Length(len(children)))
+    if not children:
+        operation.hollow(c, x)
+    cls: type = type(x)
+    walks = _field_walks(cls) if kind == "record" else {}
+    results = dict(children)
+    for key in branch.walk_order():
+        if kind == "dict":
+            operation.report(c, Case(str(key)))
+        results[key] = operation.descend(c, key, walks.get(key, auto), children[key])
+    return branch.build(results)
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_walks(cls: type) -> dict[Key, Walk]:
+    """The walks that the annotations of a dataclass or a named tuple ask for."""
+    if not hasattr(cls, "__dataclass_fields__") and not hasattr(cls, "_fields"):
+        return {}
+    return {
+        name: _annotated_walk(owner, name, annotation)
+        for owner in reversed(cls.__mro__)
+        for name, annotation in getattr(owner, "__annotations__", {}).items()
+    }
+
+
+def _annotated_walk(owner: type, name: str, annotation: Any) -> Walk:
+    # One field at a time, so that a name imported only for type checkers spoils no other field.
+    holder = types.SimpleNamespace(__annotations__={name: annotation})
+    scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        hints = typing.get_type_hints(holder, dict(vars(owner)), scope, include_extras=True)
+    except (NameError, AttributeError, TypeError, SyntaxError) as error:
+        text = str(getattr(annotation, "__forward_arg__", annotation))
+        if "Annotated[" in text:
+            raise UsageError(
+                f"cannot read the annotation of {owner.__qualname__}.{name}: {error}",
+                hint="Define the names that it uses at the top level of its module.",
+            ) from None
+        return option(auto) if _OPTIONAL_TEXT.search(text) else auto
+    return _walk_of(hints[name])
+
+
+def _walk_of(hint: Any) -> Walk:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        walks: list[Walk] = [a for a in arguments[1:] if callable(a) and not isinstance(a, type)]
+        return walks[-1] if walks else _walk_of(arguments[0])
+    if origin in (typing.Union, types.UnionType) and type(None) in arguments:
+        others = [argument for argument in arguments if argument is not type(None)]
+        return option(_walk_of(others[0]) if len(others) == 1 else auto)
+    return auto

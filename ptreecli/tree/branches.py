@@ -1,0 +1,227 @@
+"""Opening any container one level, and building it again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from ptreecli.tree.cursor import Cursor, Fact, Kind, Operation, Walk
+from ptreecli.tree.nodes import Json, Names, Noted, Opaque, Record
+from ptreecli.tree.paths import Key, as_key, as_number
+from ptreecli.tree.values import sort_of
+
+Children: TypeAlias = dict[Key, Any]
+
+
+class Branch(NamedTuple):
+    """A container, opened. `children` may be the node itself, so it must not be changed.
+
+    `build` takes any children. A type that cannot hold them (a list with a gap, a dataclass with
+    another field) gives way to a dict.
+    """
+
+    kind: Kind
+    children: Children
+    build: Callable[[Children], Any]
+    reports: tuple[Fact, ...] = ()
+
+    def rebuild(self, children: Children) -> Any:
+        """A node like the one that was opened, reports included."""
+        node = self.build(children)
+        return Noted(self.reports, node) if self.reports else node
+
+    def walk_order(self) -> list[Key]:
+        """A dictionary's keys sorted, integers first; any other container's as they come."""
+        if self.kind != "dict":
+            return list(self.children)
+        try:
+            return sorted(self.children)
+        except TypeError:
+            return sorted(self.children, key=lambda key: (isinstance(key, str), key))
+
+
+def open_node(node: Any) -> Branch | None:
+    """The children of a container, seen through `Noted`; None for anything else."""
+    cls: type = type(node)
+    opener = _STORED.get(cls)
+    if opener is None:
+        opener = _open_nothing if sort_of(node) else _opener_for(cls)
+    return opener(node)
+
+
+@functools.lru_cache(maxsize=1024)
+def _opener_for(cls: type) -> Callable[[Any], Branch | None]:
+    if hasattr(cls, "__walk__"):
+        return _open_walked
+    if issubclass(cls, enum.Enum):
+        return _open_nothing
+    if dataclasses.is_dataclass(cls):
+        return _open_dataclass
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return _open_named_tuple
+    if issubclass(cls, Mapping):
+        return _open_mapping
+    return _open_sequence if issubclass(cls, list | tuple) else _open_jax_node
+
+
+def _open_nothing(node: Any) -> None:
+    return None
+
+
+def _open_noted(node: Noted) -> Branch | None:
+    branch = open_node(node.value)
+    return branch and branch._replace(reports=node.reports + branch.reports)
+
+
+def _checked(children: Mapping[Any, Any]) -> Children:
+    if type(children) is dict and set(map(type, children)) <= {str, int}:
+        return children
+    return {as_key(key): child for key, child in children.items()}
+
+
+def _build_names(children: Children) -> Any:
+    names = Names({str(key): child for key, child in children.items()})
+    return names if len(names) == len(children) else dict(children)
+
+
+def _open_sequence(node: list[Any] | tuple[Any, ...]) -> Branch:
+    def build(children: Children) -> Any:
+        places = range(len(children))
+        if not all(place in children for place in places):
+            children = {as_number(key): child for key, child in children.items()}
+        if not all(place in children for place in places):
+            return children
+        return type(node)([children[place] for place in places])
+
+    return Branch("list" if isinstance(node, list) else "tuple", dict(enumerate(node)), build)
+
+
+def _open_mapping(node: Any) -> Branch:
+    # A mapping such as nnx.State wraps its members on the way out; JAX gives them as they are.
+    registered = None if isinstance(node, dict) else _open_jax_node(node)
+    if registered is not None and registered.children.keys() != set(node):
+        registered = None
+    own_keys = {as_key(key): key for key in node}
+    members = registered.children if registered else node
+
+    def build(children: Children) -> Any:
+        keyed = {own_keys.get(key, key): child for key, child in children.items()}
+        if not isinstance(node, dict):
+            return type(node)(keyed)
+        rebuilt = copy.copy(node)  # keeps a defaultdict's factory
+        rebuilt.clear()
+        for key, child in keyed.items():
+            rebuilt[key] = child
+        return rebuilt
+
+    return Branch("dict", {key: members[own] for key, own in own_keys.items()}, build)
+
+
+def _record(parts: Children, build: Callable[[Children], Any]) -> Branch:
+    """A container whose keys are set by its type."""
+    return Branch("record", parts, lambda new: build(new) if new.keys() == parts.keys() else new)
+
+
+def _open_named_tuple(node: Any) -> Branch:
+    parts = dict(zip(node._fields, node, strict=True))
+    return _record(parts, lambda new: node._make([new[name] for name in parts]))
+
+
+def _open_dataclass(node: Any) -> Branch:
+    fields = dataclasses.fields(node)
+    names = [
+        each.name
+        for each in fields
+        if each.metadata.get("pytree_node", True) and not each.metadata.get("static")
+    ]
+    registered = _open_jax_node(node)
+    if registered and registered.children and registered.children.keys() <= set(names):
+        names = [name for name in names if name in registered.children]
+
+    def build(children: Children) -> Any:
+        # Not through __init__, which may check or convert its arguments, or take other ones.
+        rebuilt = copy.copy(node)
+        for name in list(getattr(rebuilt, "__dict__", ())):
+            if isinstance(getattr(type(node), name, None), functools.cached_property):
+                del rebuilt.__dict__[name]
+        for name in names:
+            object.__setattr__(rebuilt, name, children[name])
+        return rebuilt
+
+    return _record({name: getattr(node, name) for name in names}, build)
+
+
+def _open_jax_node(node: Any) -> Branch | None:
+    tree_util = sys.modules.get("jax.tree_util")
+    if tree_util is None:
+        return None
+    keyed, definition = tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if keyed and not keyed[0][0]:
+        return None
+    parts = {_jax_key(path[0]): child for path, child in keyed}
+    if len(parts) < len(keyed):
+        parts = {place: child for place, (_, child) in enumerate(keyed)}
+    return _record(parts, lambda new: definition.unflatten([new[key] for key in parts]))
+
+
+def _jax_key(entry: Any) -> Key:
+    key = next((getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n)), entry)
+    return as_key(key) if isinstance(key, str | int) else str(key)
+
+
+class _OneLevel(Operation):
+    """Stops a walk at each part of its value, and hands back that part's replacement."""
+
+    def __init__(self, replacements: Children) -> None:
+        self.replacements = replacements
+        self.parts: Children = {}
+        self.reports: list[Fact] = []
+        self.is_leaf = False
+
+    def descend(self, c: Cursor, key: Key, walk: Walk, x: Any) -> Any:
+        self.parts[key] = x
+        return self.replacements.get(key, x)
+
+    def array(self, c: Cursor, x: Any) -> Any:
+        self.is_leaf = True
+        return x
+
+    def report(self, c: Cursor, fact: Fact) -> None:
+        self.reports.append(fact)
+
+
+def own_walk(c: Cursor, x: Any) -> Any:
+    return x.__walk__(c)
+
+
+def own_reports(node: Any) -> tuple[Fact, ...]:
+    """What a value with a `__walk__` method reports at its own path."""
+    seen = _OneLevel({})
+    seen.run(own_walk, node)
+    return tuple(seen.reports)
+
+
+def _open_walked(node: Any) -> Branch | None:
+    seen = _OneLevel({})
+    seen.run(own_walk, node)
+    if seen.is_leaf or (seen.reports and not seen.parts):
+        return None
+    return _record(seen.parts, lambda new: _OneLevel(new).run(own_walk, node))
+
+
+_STORED: dict[type, Callable[[Any], Branch | None]] = {
+    dict: lambda node: Branch("dict", _checked(node), dict),
+    Record: lambda node: Branch("record", node, Record),
+    Names: lambda node: Branch("names", node, _build_names),
+    list: _open_sequence,
+    tuple: _open_sequence,
+    Noted: _open_noted,
+    Json: _open_nothing,
+    Opaque: _open_nothing,
+    type(None): _open_nothing,
+}

@@ -1,0 +1,179 @@
+"""From any value to a stored tree, and the plain ways to go through one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ptreecli.errors import UsageError
+from ptreecli.tree.auto import auto
+from ptreecli.tree.branches import open_node
+from ptreecli.tree.cursor import Case, Cursor, Fact, Int, Kind, Length, Operation, Present, Walk
+from ptreecli.tree.nodes import ABSENT, Json, Names, Opaque, Record, noted, unnoted
+from ptreecli.tree.paths import MAX_DEPTH, Key, Path
+from ptreecli.tree.values import is_python_scalar
+
+
+def record(walk: Walk, value: Any, store: Callable[[Path, Any, bool], Any]) -> Any:
+    """The stored tree whose derived walk makes the visits that `walk` makes of `value`.
+
+    `store(path, x, fixed)` gives the stored leaf for each visited value other than a Python
+    scalar, a `Json` or an `Opaque`.
+    """
+    recorder = _Recorder(store)
+    recorder.run(walk, value)
+    return recorder.drafts[()].finish()
+
+
+def leaves(tree: Any) -> list[tuple[Path, Any]]:
+    """Everything with nothing below it, in walk order.
+
+    That is arrays, scalars, `Json`, `Opaque`, None, empty containers, and the plain value of a path
+    that has reports alone.
+    """
+    lister = _Lister()
+    lister.run(auto, tree)
+    return lister.found
+
+
+def map_leaves(tree: Any, f: Callable[[Path, Any], Any]) -> Any:
+    """`tree` with `f(path, leaf)` for each array, scalar, `Json` and `Opaque`."""
+    return _Mapper(f).run(auto, tree)
+
+
+def plain(tree: Any) -> Any:
+    """A stored tree in builtin containers, without its reports."""
+    tree = unnoted(tree)
+    branch = open_node(tree)
+    if branch is None:
+        return tree.value if isinstance(tree, Json) else tree
+    children = {key: plain(child) for key, child in branch.children.items()}
+    return branch.build(children) if branch.kind in ("list", "tuple") else children
+
+
+def from_names(named: Mapping[str, Any]) -> Names:
+    """Split flat names at their dots, so that each leaf's path prints as its name.
+
+    A name is not split after a part that is a name itself: `a` and `a.b` stay siblings.
+    """
+    root = Names()
+    for name, leaf in named.items():
+        node, start, end = root, 0, -1
+        for _ in range(MAX_DEPTH // 2):  # leaves room to move the tree below a prefix
+            end = name.find(".", end + 1)
+            if end < 0:
+                break
+            if name[:end] not in named:
+                key, start = name[start:end], end + 1
+                node = node[key] if key in node else node.setdefault(key, Names())
+        node[name[start:]] = leaf
+    return root
+
+
+class _Lister(Operation):
+    def __init__(self) -> None:
+        self.found: list[tuple[Path, Any]] = []
+
+    def array(self, c: Cursor, x: Any) -> Any:
+        self.found.append((c.path, x))
+        return x
+
+    def hollow(self, c: Cursor, x: Any) -> None:
+        self.found.append((c.path, x))
+
+
+class _Mapper(Operation):
+    def __init__(self, f: Callable[[Path, Any], Any]) -> None:
+        self.f = f
+
+    def array(self, c: Cursor, x: Any) -> Any:
+        return self.f(c.path, x)
+
+
+class _Draft:
+    """What a walk has said about one path so far."""
+
+    __slots__ = ("children", "kind", "leaf", "reports")
+
+    def __init__(self) -> None:
+        self.children: dict[Key, _Draft] = {}
+        self.kind: Kind | None = None
+        self.leaf: Any = ABSENT
+        self.reports: list[Fact] = []
+
+    def finish(self) -> Any:
+        value = self.leaf if self.leaf is not ABSENT else self._container()
+        return noted(self.reports, value)
+
+    def _container(self) -> Any:
+        """The node that the visits spell out. The reports that it implies are taken off."""
+        kind, reports = self.kind, self.reports
+        children = {key: draft.finish() for key, draft in self.children.items()}
+        if kind in (None, "list"):
+            for length in [fact for fact in reversed(reports) if isinstance(fact, Length)]:
+                if all(isinstance(key, int) and 0 <= key < length.value for key in children):
+                    reports.remove(length)
+                    return [children.get(place, Record()) for place in range(length.value)]
+        if kind == "dict" or (kind is None and children):
+            implied = [Int(len(children)), *[Case(str(key)) for key in children]]
+            for start in range(len(reports) - len(implied), -1, -1):
+                if reports[start : start + len(implied)] == implied:
+                    del reports[start : start + len(implied)]
+                    return children
+        if kind is None and not children:
+            if reports[-1:] == [Present(False)]:
+                reports.pop()
+                return None
+            return ABSENT if reports else Record()
+        if kind in (None, "tuple") and list(children) == list(range(len(children))):
+            return tuple(children.values())
+        return Names(children) if kind == "names" else Record(children)
+
+
+class _Recorder(Operation):
+    def __init__(self, store: Callable[[Path, Any, bool], Any]) -> None:
+        self.store = store
+        self.drafts: dict[tuple[Key, ...], _Draft] = {(): _Draft()}
+
+    def _draft(self, keys: tuple[Key, ...]) -> _Draft:
+        draft = self.drafts.get(keys)
+        if draft is None:
+            parent = self._draft(keys[:-1])
+            if parent.leaf is not ABSENT:
+                raise _leaf_with_parts(Path.of(keys[:-1]))
+            draft = self.drafts[keys] = parent.children[keys[-1]] = _Draft()
+        return draft
+
+    def _keep(self, c: Cursor, x: Any, fixed: bool) -> Any:
+        draft = self._draft(c.path.keys)
+        if draft.leaf is not ABSENT:
+            raise UsageError(
+                "the walk visits two leaves at this path",
+                path=c.path,
+                hint="Give each part its own field or index.",
+            )
+        if draft.children:
+            raise _leaf_with_parts(c.path)
+        as_it_is = is_python_scalar(x) or isinstance(x, Json | Opaque)
+        draft.leaf = x if as_it_is else self.store(c.path, x, fixed)
+        return x
+
+    def position(self, c: Cursor, x: Any) -> Any:
+        return self._keep(c, x, False)
+
+    def fixed(self, c: Cursor, x: Any) -> Any:
+        return self._keep(c, x, True)
+
+    def report(self, c: Cursor, fact: Fact) -> None:
+        self._draft(c.path.keys).reports.append(fact)
+
+    def container(self, c: Cursor, kind: Kind) -> None:
+        self._draft(c.path.keys).kind = kind
+
+
+def _leaf_with_parts(path: Path) -> UsageError:
+    return UsageError(
+        "the walk visits a leaf at this path, and parts below it",
+        path=path,
+        hint="Give the leaf a field of its own.",
+    )
