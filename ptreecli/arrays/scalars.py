@@ -41,7 +41,7 @@ def float_format(element: ElementType) -> FloatFormat:
         return _WIDE_FORMATS[element.tag]
     import ml_dtypes
 
-    info = ml_dtypes.finfo(element.numpy)
+    info = ml_dtypes.finfo(element.numpy)  # type: ignore[no-untyped-call, unused-ignore]
     return FloatFormat(int(info.nmant), int(info.minexp), float(info.max))
 
 
@@ -58,7 +58,7 @@ def encode(element: ElementType, value: Number) -> bytes:
     if element.kind == "bool":
         return bytes([bool(value)])
     if element.kind != "float":
-        return (int(value) % 2**element.bits).to_bytes(element.size, "little")
+        return (int(value) % (1 << element.bits)).to_bytes(element.size, "little")
     form = float_format(element)
     rounded = form.round(float(value))
     if math.isfinite(value) and abs(rounded) > form.largest:

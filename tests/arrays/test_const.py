@@ -1,3 +1,4 @@
+import itertools
 import math
 import operator
 import pickle
@@ -131,12 +132,16 @@ def test_equality_goes_by_bits():
         [LARGEST_U64, Const.int("u64", 0)],
         [
             ConstType.of(text)
-            for text in ["bool", "weakint", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "fp8e4m3", "fp8e4m3fnuz", "fp8e5m2", "fp8e5m2fnuz", "f16", "bf16", "f32×0", "f32", "f32×4", "f64"]
+            for text in [
+                *("bool", "weakint", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64"),
+                *("fp8e4m3", "fp8e4m3fnuz", "fp8e5m2", "fp8e5m2fnuz", "f16", "bf16"),
+                *("f32×0", "f32", "f32×4", "f64"),
+            ]
         ],
     ],
 )
 def test_order(ascending):
-    assert sorted(reversed(ascending)) == ascending
+    assert all(a < b and not b < a for a, b in itertools.combinations(ascending, 2))
 
 
 @pytest.mark.parametrize(
