@@ -7,12 +7,12 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ptreecli.tree.cursor import Cursor, Fact, Kind, Operation, Walk
 from ptreecli.tree.nodes import Json, Names, Noted, Opaque, Record
-from ptreecli.tree.paths import Key, as_key, as_number
+from ptreecli.tree.paths import Key, Path, as_key, as_number, find_key
 from ptreecli.tree.values import sort_of
 
 Children: TypeAlias = dict[Key, Any]
@@ -35,6 +35,15 @@ class Branch(NamedTuple):
         node = self.build(children)
         return Noted(self.reports, node) if self.reports else node
 
+    @property
+    def is_sequence(self) -> bool:
+        return self.kind in ("list", "tuple")
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether every key is a position, or spells one."""
+        return all(isinstance(n := as_number(key), int) and n >= 0 for key in self.children)
+
     def walk_order(self) -> list[Key]:
         """A dictionary's keys sorted, integers first; any other container's as they come."""
         if self.kind != "dict":
@@ -52,6 +61,34 @@ def open_node(node: Any) -> Branch | None:
     if opener is None:
         opener = _open_nothing if sort_of(node) else _opener_for(cls)
     return opener(node)
+
+
+def match_keys(first: Children, second: Children) -> dict[Key, Key]:
+    """For each key of `first` that `second` has, or has the digits of, the key there."""
+    found = {key: find_key(second, key) for key in first}
+    return {
+        key: other
+        for key, other in found.items()
+        if other is not None and (other == key or other not in first)
+    }
+
+
+def tips(path: Path, node: Any) -> Iterator[tuple[Path, Any]]:
+    """The nodes at or below `path` that have no children, as they are, in tree order."""
+    branch = open_node(node)
+    if branch is None or not branch.children:
+        yield path, node
+        return
+    for key, child in branch.children.items():
+        yield from tips(path / key, child)
+
+
+def is_hollow(node: Any) -> bool:
+    """Whether a node is None or an empty container."""
+    branch = open_node(node)
+    if branch is not None:
+        return not branch.children
+    return (node.value if isinstance(node, Noted) else node) is None
 
 
 @functools.lru_cache(maxsize=1024)

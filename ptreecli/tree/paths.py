@@ -20,7 +20,7 @@ ROOT_NAME = "<root>"
 QUOTED = r'"(?:[^"\\]|\\.)*"'
 _PIECE = re.compile(rf'{QUOTED}|[^."]+|\.|"', re.DOTALL)
 _NEEDS_QUOTES = re.compile(r'[.*{}"= ]')
-_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -145,10 +145,8 @@ def find_key(children: Mapping[Key, Any], key: Key) -> Key | None:
     """`key` if it is there, else the key that prints like it (`"0"` for 0, or the reverse)."""
     if key in children:
         return key
-    twin = str(key) if isinstance(key, int) else as_number(key.removeprefix("-"))
-    if isinstance(key, str) and isinstance(twin, int) and key.startswith("-"):
-        twin = -twin
-    return twin if twin in children and str(twin) == str(key) else None
+    twin = str(key) if isinstance(key, int) else as_number(key)
+    return twin if twin in children else None
 
 
 def natural_key(path: Path) -> tuple[Any, ...]:

@@ -109,11 +109,10 @@ class _Draft:
         """The node that the visits spell out. The reports that it implies are taken off."""
         kind, reports = self.kind, self.reports
         children = {key: draft.finish() for key, draft in self.children.items()}
-        if kind in (None, "list"):
-            for length in [fact for fact in reversed(reports) if isinstance(fact, Length)]:
-                if all(isinstance(key, int) and 0 <= key < length.value for key in children):
-                    reports.remove(length)
-                    return [children.get(place, Record()) for place in range(length.value)]
+        numbered = list(children) == list(range(len(children)))
+        if kind in (None, "list") and numbered and Length(len(children)) in reports:
+            reports.remove(Length(len(children)))
+            return list(children.values())
         if kind == "dict" or (kind is None and children):
             implied = [Int(len(children)), *[Case(str(key)) for key in children]]
             for start in range(len(reports) - len(implied), -1, -1):
@@ -125,7 +124,7 @@ class _Draft:
                 reports.pop()
                 return None
             return ABSENT if reports else Record()
-        if kind in (None, "tuple") and list(children) == list(range(len(children))):
+        if kind in (None, "tuple") and numbered:
             return tuple(children.values())
         return Names(children) if kind == "names" else Record(children)
 

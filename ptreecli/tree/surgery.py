@@ -1,0 +1,216 @@
+"""Taking stored trees apart and putting them together. No function changes its input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ptreecli.errors import MismatchError, UsageError
+from ptreecli.tree.branches import Branch, open_node
+from ptreecli.tree.fitting import Fit, check_arrays, unlike
+from ptreecli.tree.nodes import Names, Noted, describe, variant_of
+from ptreecli.tree.paths import ROOT, Key, Path, PathLike, as_number, find_key, listing
+from ptreecli.tree.patterns import Pattern, PatternLike, find
+from ptreecli.tree.record import map_leaves
+from ptreecli.tree.values import is_python_scalar
+
+# Marks a free place. A container keeps it until the end, so a move within it keeps its kind.
+_GONE: Any = object()
+
+
+def subtree(tree: Any, path: PathLike) -> Any:
+    """The node at `path`."""
+    return _locate(tree, Path.parse(path), {})[1]
+
+
+def select(tree: Any, patterns: Iterable[PatternLike]) -> Any:
+    """Only what the patterns match. Some members of a list become a dict with integer keys."""
+    return _swept(_blank(tree, _trie(_matched(tree, patterns)), keep=True), tree)
+
+
+def drop(tree: Any, patterns: Iterable[PatternLike]) -> Any:
+    """All but what the patterns match. A container that loses all its members goes too."""
+    return _swept(_blank(tree, _trie(_matched(tree, patterns))), tree)
+
+
+def remove(tree: Any, paths: Iterable[PathLike]) -> Any:
+    """As `drop`, for exact paths."""
+    opened: dict[tuple[Key, ...], Branch | None] = {}
+    exact = [_locate(tree, Path.parse(path), opened)[0] for path in paths]
+    return _swept(_blank(tree, _trie(exact)), tree)
+
+
+def graft(tree: Any, path: PathLike, node: Any, replace: bool = False) -> Any:
+    """`tree` with `node` at `path`, which must be free unless `replace` is set."""
+    return graft_all(tree, [(path, node)], replace)
+
+
+def graft_all(tree: Any, nodes: Iterable[tuple[PathLike, Any]], replace: bool = False) -> Any:
+    """`graft` for many nodes, in one pass. Containers that are missing become `Names`."""
+    grafts = [_Graft(Path.parse(path).keys, node, None) for path, node in nodes]
+    return _grow(ROOT, tree, ROOT, grafts, replace)
+
+
+def rename(tree: Any, source: PatternLike, target: PatternLike) -> Any:
+    """Move every match of `source` to `target`, filled with its captures, all at once.
+
+    Subtrees that arrive at one path are joined; two leaves are refused.
+    """
+    target, matches = Pattern.parse(target), find(tree, source)
+    grafts = [_Graft(target.fill(m.captures).keys, m.node, m.path) for m in matches]
+    rest = _blank(tree, _trie([match.path for match in matches]))
+    return _swept(_grow(ROOT, rest, ROOT, grafts, False), tree)
+
+
+def adopt(tree: Any, like: Any) -> Any:
+    """The leaves of `tree` in the containers of `like`, with its None and empty nodes."""
+    fit = Fit(like, tree, strict=False)
+    unequal: list[MismatchError] = []
+    for path, wanted, found in fit.pairs:
+        try:
+            if not isinstance(wanted, Noted):
+                check_arrays(path, wanted, found)
+            elif is_python_scalar(found) and found != wanted.plain:
+                raise unlike(path, wanted, found)
+        except MismatchError as error:
+            unequal.append(error)
+    if not (fit.missing or fit.extra or unequal):
+        leaves = {path: found for path, _, found in fit.pairs}
+        return map_leaves(like, lambda path, _: leaves[path])
+    lines = [
+        f"only the {side} has {listing([path for path, _ in alone], 10)}"
+        for side, alone in (("template", fit.missing), ("checkpoint", fit.extra))
+        if alone
+    ]
+    lines += [error.summary for error in unequal[:10]]
+    lines += [f"and {len(unequal) - 10} more leaves differ"] if len(unequal) > 10 else []
+    raise MismatchError(
+        "\n  ".join(["the checkpoint does not fit the template:", *lines]),
+        first=[path for path, _ in fit.missing],
+        second=[path for path, _ in fit.extra],
+    )
+
+
+def _locate(
+    tree: Any, path: Path, opened: dict[tuple[Key, ...], Branch | None]
+) -> tuple[Path, Any]:
+    """The path as the tree spells it, and its node. `opened` saves opening a node twice."""
+    node = tree
+    keys: tuple[Key, ...] = ()
+    for typed in path.keys:
+        branch = opened[keys] if keys in opened else opened.setdefault(keys, open_node(node))
+        key = find_key(branch.children, typed) if branch else None
+        if branch is None or key is None:
+            raise UsageError("no such path", path=path, hint=Pattern.parse(path).suggestion(tree))
+        node, keys = branch.children[key], (*keys, key)
+    return Path.of(keys), node
+
+
+def _matched(tree: Any, patterns: Iterable[PatternLike]) -> list[Path]:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return [match.path for pattern in patterns for match in find(tree, pattern)]
+
+
+def _trie(paths: Iterable[Path]) -> dict[Key | None, Any]:
+    """Nested dicts of keys, with the key None where a path ends."""
+    root: dict[Key | None, Any] = {}
+    for path in paths:
+        level = root
+        for key in (*path.keys, None):
+            level = level.setdefault(key, {})
+    return root
+
+
+def _blank(node: Any, trie: dict[Key | None, Any], keep: bool = False) -> Any:
+    """Free the places in `trie`; with `keep`, all the others."""
+    if None in trie:
+        return node if keep else _GONE
+    branch = open_node(node) if trie else None
+    if branch is None:
+        return _GONE if keep else node
+    children = branch.children.items()
+    return branch.rebuild({key: _blank(child, trie.get(key, {}), keep) for key, child in children})
+
+
+def _sweep(node: Any) -> Any:
+    branch = open_node(node)
+    if branch is None or not branch.children:
+        return node
+    swept = {key: _sweep(child) for key, child in branch.children.items()}
+    if all(swept[key] is child and child is not _GONE for key, child in branch.children.items()):
+        return node
+    kept = {key: child for key, child in swept.items() if child is not _GONE}
+    if not kept:
+        return _GONE
+    if branch.is_sequence and len(kept) < len(swept):
+        branch = branch._replace(build=dict)  # even the first few members keep their numbers
+    return branch.rebuild(kept)
+
+
+def _swept(node: Any, original: Any) -> Any:
+    """The tree without its free places. The root stays, even when it is empty."""
+    node = _sweep(node)
+    if node is not _GONE:
+        return node
+    branch = open_node(original)
+    return branch.build({}) if branch else Names()
+
+
+class _Graft(NamedTuple):
+    """A node on its way to `target`. One that has an `origin` was moved, and may be joined."""
+
+    target: tuple[Key, ...]
+    node: Any
+    origin: Path | None
+
+
+def _grow(path: Path, node: Any, origin: Path, grafts: list[_Graft], replace: bool) -> Any:
+    """`node`, which came from `origin`, with the grafts whose targets start with `path`."""
+    depth = len(path)
+    below = [each for each in grafts if len(each.target) > depth]
+    for arrival in [each for each in grafts if len(each.target) == depth]:
+        if replace or _sweep(node) is _GONE:
+            node, origin = arrival.node, path if arrival.origin is None else arrival.origin
+            continue
+        here, there = open_node(node), open_node(arrival.node)
+        variants = {variant_of(node), variant_of(arrival.node)} - {()}
+        if arrival.origin is None or not here or not there or len(variants) > 1:
+            raise _taken(path, node, origin, arrival)
+        host = there if here.kind == "names" else here
+        node = host._replace(reports=here.reports or there.reports).rebuild(here.children)
+        below += [
+            _Graft((*arrival.target, key), child, arrival.origin / key)
+            for key, child in there.children.items()
+        ]
+    if not below:
+        return node
+
+    branch = open_node(Names() if node is _GONE or (replace and node is None) else node)
+    if branch is None:
+        raise _taken(path, node, origin, below[0])
+    # A new key is spelt like its siblings, since JAX cannot sort strings among integers.
+    numbered = branch.is_sequence or any(isinstance(key, int) for key in branch.children)
+    groups: dict[Key, list[_Graft]] = {}
+    for each in below:
+        typed = each.target[depth]
+        key = find_key(branch.children, typed)
+        if key is None:
+            key = as_number(typed) if numbered else str(typed)
+        groups.setdefault(key, []).append(each)
+    children = dict(branch.children)
+    for key, group in groups.items():
+        children[key] = _grow(path / key, children.get(key, _GONE), origin / key, group, replace)
+    return branch.rebuild(children)
+
+
+def _taken(path: Path, node: Any, origin: Path, arrival: _Graft) -> UsageError:
+    target = Path.of(arrival.target)
+    if arrival.origin is None:
+        inside = "" if len(target) == len(path) else f", so {target.quoted()} cannot lie below it"
+        return UsageError(f"the path already holds {describe(node)}{inside}", path=path)
+    where = "both end up here" if len(target) == len(path) else "end up here and below it"
+    return UsageError(
+        f"{origin.quoted()} and {arrival.origin.quoted()} would {where}",
+        path=path,
+        hint="Drop or rename one of them first.",
+    )
