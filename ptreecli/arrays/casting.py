@@ -94,11 +94,11 @@ def _to_float(source: Array, element: ElementType, out: Array, target: ElementTy
         return 0
     wide = _widened(source, element)
     if not target.in_numpy:
-        wide = _rounded_to_odd(wide)
+        wide = _without_false_ties(wide)
     largest = float_format(target).largest
     lowest = 2.0**-127 if target.tag == "fp8e8m0" else -largest  # e8m0 has no sign and no zero.
     if lowest <= wide.min().item() and wide.max().item() <= largest:
-        np.copyto(out, wide, casting="unsafe")
+        np.copyto(out, source if target.in_numpy else wide, casting="unsafe")
         return 0
     return _to_float_with_losses(wide.astype(np.float64), out, target)
 
@@ -116,8 +116,8 @@ def _to_float_with_losses(exact: Array, out: Array, target: ElementType) -> int:
     return int(np.count_nonzero(lost))
 
 
-def _rounded_to_odd(wide: Array) -> Array:
-    """As float32, with the last bit set where inexact, so that rounding again is rounding once.
+def _without_false_ties(wide: Array) -> Array:
+    """As float32, made odd where it only looks like a tie, so that two roundings act as one.
 
     ml_dtypes goes through a float32 rounded to nearest, which can turn a near tie into a tie.
     """
@@ -130,8 +130,10 @@ def _rounded_to_odd(wide: Array) -> Array:
         wide = np.where((wide >= 2**53) | (wide <= -(2**53)), folded, wide)
     exact = wide.astype(np.float64, copy=False)
     narrow: Array = exact.astype(np.float32)
-    inexact, away_from_zero = narrow != exact, np.abs(narrow) > np.abs(exact)
     bits = narrow.view(np.uint32)
-    bits -= away_from_zero
-    bits |= inexact
+    # A tie in bfloat16, or in anything narrower, ends in 15 zero bits.
+    false_ties = ((bits & 0x7FFF) == 0) & (narrow != exact)
+    if false_ties.any():
+        away_from_zero = np.abs(narrow[false_ties]) > np.abs(exact[false_ties])
+        bits[false_ties] = (bits[false_ties] - away_from_zero) | 1
     return narrow

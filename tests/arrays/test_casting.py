@@ -114,6 +114,18 @@ def test_integers_near_a_tie_round_once(tag, fraction, shift, nudge, sign):
     assert out.item() == round(Fraction(value, step)) * step
 
 
+@pytest.mark.parametrize("target", [e for e in FLOATS if e.bits <= 16], ids=str)
+def test_doubles_next_to_every_tie_round_once(target):
+    patterns = np.arange(2**target.bits, dtype=f"u{target.size}").view(target.numpy)
+    with np.errstate(invalid="ignore"):
+        values = np.unique(patterns.astype(np.float64))
+    values = values[np.isfinite(values)]
+    ties = (values[:-1] + values[1:]) / 2
+    for direction, nearest in [(-inf, values[:-1]), (inf, values[1:])]:
+        out, lost = cast(np.nextafter(ties, direction), target.tag)
+        assert (out.tolist(), lost) == (nearest.tolist(), 0)
+
+
 def test_large_strided_arrays_of_the_other_byte_order():
     source = np.random.default_rng(0).normal(size=(700, 900)).astype(">f4").T
     source[0, 0] = source[-1, -1] = 1e9
