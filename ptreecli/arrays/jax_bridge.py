@@ -122,6 +122,11 @@ def upload(arrays: Mapping[Device, Any], placement: Placement) -> dict[Device, A
     return {device: array.block_until_ready() for device, array in moved}
 
 
+def place_keys(keys: Any, placement: Placement) -> Any:
+    """Move typed random keys, which have no element type of ours."""
+    return jax.device_put(keys, sharding_of(placement)).block_until_ready()
+
+
 def assemble(
     placement: Placement, shape: Shape, element: ElementType, arrays: Mapping[Device, Any]
 ) -> Any:
