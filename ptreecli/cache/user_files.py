@@ -1,0 +1,80 @@
+"""Reads the text that users hand in: JSON documents and lists of numbers."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any
+
+from ptreecli.cache.folder import FilePath, open_unseen
+from ptreecli.errors import FormatError, NotFoundError, StorageError, UsageError
+from ptreecli.storage.atomic_file import os_reason
+from ptreecli.units import MiB, format_size
+
+LARGEST_TEXT = 512 * MiB
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """The content of a file or a pipe, up to the limit on text."""
+    try:
+        with open(path, "rb", opener=open_unseen) as file:
+            size, content = os.fstat(file.fileno()).st_size, bytearray()
+            while max(size, len(content)) <= LARGEST_TEXT:
+                if not (block := file.read(MiB)):
+                    return bytes(content)
+                content += block
+    except FileNotFoundError:
+        raise NotFoundError("no such file", file=path) from None
+    except OSError as error:
+        raise StorageError(f"cannot read: {os_reason(error)}", file=path) from error
+    raise FormatError(f"larger than the limit of {format_size(LARGEST_TEXT)} for text", file=path)
+
+
+def decode(content: bytes) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise FormatError(f"not Unicode text: byte {error.start:,} is invalid") from None
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise FormatError(f"not valid JSON at {where}: {error.msg.lower()}") from None
+    except (RecursionError, ValueError):
+        raise FormatError("the JSON is nested too deeply, or has too long a number") from None
+
+
+def parse_numbers(text: str) -> list[float]:
+    """Numbers between commas or blanks, in brackets or not; so also a flat JSON list."""
+    text = text.strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1].strip()
+    numbers = []
+    for word in re.split(r"\s*,\s*|\s+", text) if text else ():
+        try:
+            numbers.append(float(word))
+        except ValueError:
+            raise UsageError(
+                f"item {len(numbers) + 1:,}, {word[:40]!r}, is not a number",
+                hint="Write numbers like 1,0.5,2e-3 or [1, 0.5].",
+            ) from None
+    return numbers
+
+
+def read_numbers(list_or_file: str) -> list[float]:
+    """The numbers in the text itself, or else in the file that it names."""
+    try:
+        return parse_numbers(list_or_file)
+    except UsageError:
+        if "," in list_or_file and not os.path.exists(list_or_file):
+            raise
+    try:
+        return parse_numbers(decode(read_bytes(list_or_file)))
+    except (FormatError, UsageError) as error:
+        error.file = list_or_file
+        raise
