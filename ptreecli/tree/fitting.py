@@ -44,12 +44,13 @@ def check_arrays(path: Path, template: Any, stored: Any) -> None:
         known = KEY_TYPES.get(dtype_name(template))
         shape += (known[1],) if known else shape_of(stored)[-1:]
         agree = dtype_name(stored) == "uint32"
+    if agree and shape == shape_of(stored):
+        return
     words = describe(template), describe(stored)
     if shape != shape_of(stored):
         raise mismatch(path, shape, shape_of(stored), words)
-    if not agree:
-        names = dtype_name(template), dtype_name(stored)
-        raise mismatch(path, *names, None if has_dtype(template) and has_dtype(stored) else words)
+    names = dtype_name(template), dtype_name(stored)
+    raise mismatch(path, *names, None if has_dtype(template) and has_dtype(stored) else words)
 
 
 class Fit:

@@ -190,6 +190,7 @@ class _Merger:
     def _merge_children(
         self, path: Path, first: Branch, second: Branch, in_dataclass: bool
     ) -> dict[Key, Any]:
+        first, second = _spelt_like(first, second), _spelt_like(second, first)
         matched = match_keys(first.children, second.children)
         children: dict[Key, Any] = {}
         for key, child in first.children.items():
@@ -206,10 +207,8 @@ class _Merger:
                 key = other if isinstance(other, int) else key
                 children[key] = self._merge(path / key, child, second.children[other], in_dataclass)
         claimed = set(matched.values())
-        numbered = second.kind == "names" and any(isinstance(key, int) for key in first.children)
         for key, child in second.children.items():
             if key not in claimed:
-                key = as_number(key) if numbered else key
                 children[key] = child
                 self._note(path / key, None, child)
         return children
@@ -254,6 +253,13 @@ def _is_blank(node: Any) -> bool:
 
 def _has_fields(node: Any) -> bool:
     return isinstance(node, Record) or dataclasses.is_dataclass(node)
+
+
+def _spelt_like(branch: Branch, other: Branch) -> Branch:
+    """Flat names cannot tell digits from integers, so they follow the other side."""
+    if branch.kind != "names" or not any(isinstance(key, int) for key in other.children):
+        return branch
+    return branch._replace(children={as_number(k): child for k, child in branch.children.items()})
 
 
 def _by_position(node: Any, branch: Branch, other: Branch) -> Branch:

@@ -99,7 +99,9 @@ def reports_of(node: Any) -> tuple[Fact, ...]:
 
 def variant_of(node: Any) -> tuple[Fact, ...]:
     """A node's cases and integers. Presence is left out: the value itself shows it."""
-    return tuple([fact for fact in reports_of(node) if not isinstance(fact, Present)])
+    if not isinstance(node, Noted):
+        return ()
+    return tuple([fact for fact in node.reports if not isinstance(fact, Present)])
 
 
 def is_reports_only(node: Any) -> bool:

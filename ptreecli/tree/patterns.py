@@ -216,7 +216,7 @@ def split_assignment(text: str) -> tuple[str, str] | None:
     return None if found is None else (found[1], found[2])
 
 
-def _glob(pattern: str, pieces: list[Piece], counters: dict[str, Iterator[int]]) -> _Glob:
+def _glob(pattern: str, pieces: list[Piece], counters: Mapping[str, Iterator[int]]) -> _Glob:
     texts, holes = [""], []
     for piece in pieces:
         parts = [piece.text] if piece.quoted else _WILDCARD.split(piece.text)

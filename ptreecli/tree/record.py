@@ -109,7 +109,7 @@ class _Draft:
         """The node that the visits spell out. The reports that it implies are taken off."""
         kind, reports = self.kind, self.reports
         children = {key: draft.finish() for key, draft in self.children.items()}
-        numbered = list(children) == list(range(len(children)))
+        numbered = kind != "dict" and list(children) == list(range(len(children)))
         if kind in (None, "list") and numbered and Length(len(children)) in reports:
             reports.remove(Length(len(children)))
             return list(children.values())

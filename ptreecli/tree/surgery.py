@@ -70,7 +70,7 @@ def adopt(tree: Any, like: Any) -> Any:
         try:
             if not isinstance(wanted, Noted):
                 check_arrays(path, wanted, found)
-            elif is_python_scalar(found) and found != wanted.plain:
+            elif not is_python_scalar(found) or found != wanted.plain:
                 raise unlike(path, wanted, found)
         except MismatchError as error:
             unequal.append(error)
