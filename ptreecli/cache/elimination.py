@@ -10,7 +10,7 @@ import numpy as np
 from ptreecli.cache.jit import IMPORT_COST, Array, Kernel
 from ptreecli.errors import FormatError
 
-MOST_UPDATES = 30_000_000
+COMMAND_LIMIT = 30_000_000
 
 
 class Elimination(NamedTuple):
@@ -29,12 +29,12 @@ class Elimination(NamedTuple):
 def eliminate(size: int, rows: Array, cols: Array) -> Elimination:
     """Eliminate a `size` × `size` pattern without a diagonal. Column `size` is never a pivot."""
     # The work is unknown beforehand. If a modest allowance runs out, it is worth compiling.
-    for work, allowance in ((size + len(rows), IMPORT_COST // 4), (IMPORT_COST, MOST_UPDATES)):
+    for work, allowance in ((size + len(rows), IMPORT_COST // 2), (IMPORT_COST, COMMAND_LIMIT)):
         ranks, *entries, updates = _markowitz.sized(work)(size, rows, cols, allowance)
         if (ranks >= 0).all():
             return Elimination(ranks, entries[0], entries[1], updates.reshape(-1, 3))
     raise FormatError(
-        f"the graph is too densely connected: its tape would pass {MOST_UPDATES:,} commands",
+        f"the graph is too densely connected: its tape would pass {COMMAND_LIMIT:,} commands",
         hint="The cost grows with the cube of a tangled component's size; lump some of its states.",
     )
 
@@ -80,8 +80,9 @@ def _markowitz(
         cost, pivot = heapq.heappop(queue)
         if ranks[pivot] >= 0 or cost != row_length[pivot] * col_length[pivot]:
             continue
-        # If even the cheapest pivot costs d², then about d³ / 3 updates are still to come.
-        if len(updates) // 3 + cost**1.5 / 3 > allowance:
+        # An entry takes three commands or more, and an update one. If even the cheapest pivot
+        # costs d², then about d³ / 3 updates are still to come.
+        if 3 * len(rows) + len(updates) // 3 + cost**1.5 / 3 > allowance:
             break
         ranks[pivot] = rank
         rank += 1
@@ -100,4 +101,5 @@ def _markowitz(
         for vertex in [rows[left] for left in lefts] + [cols[right] for right in rights]:
             if vertex < size:
                 heapq.heappush(queue, (row_length[vertex] * col_length[vertex], vertex))
-    return np.array(ranks[:size]), np.array(rows), np.array(cols), np.array(updates)
+    entries = np.array(rows, np.int64), np.array(cols, np.int64)
+    return np.array(ranks[:size]), entries[0], entries[1], np.array(updates, np.int64)

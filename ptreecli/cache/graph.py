@@ -67,9 +67,9 @@ class Graph:
     def weights(self, theta: ArrayLike | None = None) -> Array:
         """The weight of each edge at the parameters `theta`, which default to ones."""
         theta = vector(theta, self.param_length, "theta", "parameter")
-        if self._weight_mode not in ("linear", "log"):
+        if self._weight_mode not in ("linear", "log") or self._coefficients.shape[1] > len(theta):
             raise UsageError(
-                f"weights of mode {self._weight_mode!r} come from code outside the graph",
+                "this graph's weights come from a callback, which its JSON does not hold",
                 file=self._source,
                 hint="Compute them in Python, and pass them to Tape.bind(weights=...).",
             )
@@ -77,7 +77,7 @@ class Graph:
         total = np.zeros(len(self._coefficients))
         with np.errstate(all="ignore"):
             # Term by term, since a matrix product would round differently from phasic.
-            for column, value in zip(self._coefficients.T, theta, strict=False):
+            for column, value in zip(self._coefficients.T, theta, strict=True):
                 if is_log and not (column * value > 0).all():
                     raise UsageError("log weights need every coefficient × parameter positive")
                 total += np.log(column * value) if is_log else column * value

@@ -92,7 +92,7 @@ def _parse(fields: Mapping[str, Any], file: str | None) -> Graph:
         _require(rows[:, 0] != rows[:, 1], name, "is a self-loop, which phasic does not allow")
         return rows
 
-    # Coefficients beyond the parameters do not weigh, but they are part of the key.
+    # An edge may have more coefficients than there are parameters, for a callback to use.
     varying = edge_table("param_edges", param_length, wider=True)
     varying_start = edge_table("start_param_edges", varying.shape[1] - 2)
     varying = _by_source(varying_start, varying)

@@ -21,6 +21,8 @@ _TOLERANCE = 1e-12
 _LONGEST_TELLING_TIME = 1e6
 # Rounding can leave a closed class with a way out, of a probability near 1e-16.
 _ENDLESS = 1e12
+# The probability of a longer way may underflow to zero.
+_LONGEST_SURE_WAY = 20
 _SEED = 0x7A9E
 
 
@@ -51,7 +53,8 @@ def check_answers(program: Program, topology: Topology) -> bool:
         f"the tape gives wrong answers: the equation of vertex {vertex:,} does not hold",
         reason="other-graph",
         code=WRONG_ANSWERS,
-        hint="It is damaged, comes from phasic 0.28, or is for the same edges in another order.",
+        hint="It is damaged, was built wrongly, or is for the same edges in another order. "
+        "`ptree cache save --force` builds a right one.",
     )
 
 
@@ -97,16 +100,32 @@ def _wrong_vertex(
         damping = 1 / (1 + distances.max()) / topology.degrees[sources]
         weights, steps, times = solve(np.where(is_detour, damping, 1.0))
 
-    def by_source(values: Array) -> Array:
-        return np.bincount(sources, values, topology.vertices)
+    holds = _equations_hold(topology, weights, rewards * ~is_trapped, times)
+    if is_trapped.any():
+        # With rewards everywhere, the time is endless in a trap and on every way into one.
+        endless = steps._sweep(rewards)
+        distances = topology.distances_to(is_trapped)
+        is_excused = (distances > 0) & (np.isinf(endless) | (distances > _LONGEST_SURE_WAY))
+        holds &= np.where(
+            is_trapped,
+            (times == 0) & (np.abs(endless) > _ENDLESS),
+            is_excused | _equations_hold(topology, weights, rewards, endless),
+        )
+    return None if holds.all() else int(np.argmin(holds))
 
-    earned = rewards * ~is_trapped * ~is_absorbing
+
+def _equations_hold(topology: Topology, weights: Array, rewards: Array, times: Array) -> Array:
+    """For each vertex: total weight × time = reward + Σ weight × the target's time."""
+
+    def by_source(values: Array) -> Array:
+        return np.bincount(topology.sources, values, topology.vertices)
+
+    is_absorbing = topology.degrees == 0
+    earned = rewards * ~is_absorbing
     earned[0] = 0
     with np.errstate(all="ignore"):
         left = np.where(is_absorbing, 1, by_source(weights)) * times
-        onward = weights * times[targets]
+        onward = weights * times[topology.targets]
         size = np.abs(left) + earned + by_source(np.abs(onward))
-        holds = np.isfinite(size) & (np.abs(left - earned - by_source(onward)) <= _TOLERANCE * size)
-    if is_trapped.any():
-        holds &= ~is_trapped | ((times == 0) & (np.abs(steps._sweep(rewards)) > _ENDLESS))
-    return None if holds.all() else int(np.argmin(holds))
+        error = np.abs(left - earned - by_source(onward))
+    return np.asarray(np.isfinite(size) & (error <= _TOLERANCE * size))

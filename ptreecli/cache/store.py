@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
+from ptreecli.cache.components import key_as_component
 from ptreecli.cache.errors import TapeError
-from ptreecli.cache.folder import KEPT_GRAPHS, FilePath, cache_root, tape_path
+from ptreecli.cache.folder import KEPT_GRAPHS, FilePath, cache_root, tape_name, tape_path
 from ptreecli.cache.graph import Graph
 from ptreecli.cache.graph_json import GraphSource, graph_to_json, read_graph
 from ptreecli.cache.program import COMPLEMENT
@@ -29,6 +31,7 @@ class Publication(NamedTuple):
     tape: Tape
     file: str
     status: Literal["saved", "reused", "blocked"]
+    revision: int = 3
 
 
 def precompute(graph: GraphSource, *, root: FilePath | None = None, force: bool = False) -> Tape:
@@ -48,7 +51,7 @@ def precompute(graph: GraphSource, *, root: FilePath | None = None, force: bool 
 
 def publish(graph: Graph, root: str, *, force: bool = False) -> Publication:
     """Like `precompute`, but a graph or a folder that rules out publishing is an error."""
-    check_publishable(graph)
+    _check_publishable(graph)
     path = tape_path(root, graph.key)
     found = None if force else _look_up(graph, path)
     if isinstance(found, TapeError):
@@ -56,16 +59,30 @@ def publish(graph: Graph, root: str, *, force: bool = False) -> Publication:
         return Publication(build(graph), path, "blocked")
     if found is not None:
         with suppress(StorageError):  # a cache that we may only read still serves
-            _keep(graph, root)
+            _keep(graph, root, rewrite=False)
         return Publication(found, path, "reused")
-    tape = build(graph)
-    _keep(graph, root)
     _make_folder(os.path.dirname(path))
+    _keep(graph, root, rewrite=True)
+    tape = build(graph)
     tape.save(path, revision=3)
     return Publication(tape, path, "saved")
 
 
-def check_publishable(graph: Graph) -> None:
+def export(
+    graph: Graph, path: str, revision: int, anchors: Iterable[tuple[int, int]]
+) -> Publication:
+    """Build a tape into a file of the user's choice, which may be named like an entry."""
+    if name := tape_name(path):
+        _check_publishable(graph)
+        if name.key != (key_as_component(graph) if name.is_component else graph.key):
+            raise UsageError("this is the name of another graph's tape", file=path)
+    elif graph._doubt:
+        _warn(f"this tape may not suit phasic's graph: {graph._doubt}")
+    tape = build(graph)
+    return Publication(tape, path, "saved", tape.save(path, revision=revision, anchors=anchors))
+
+
+def _check_publishable(graph: Graph) -> None:
     if graph._doubt:
         raise UsageError(
             f"cannot publish a tape for this graph: {graph._doubt}",
@@ -96,11 +113,11 @@ def _look_up(graph: Graph, path: str) -> Tape | TapeError | None:
         return error if error.code == WRONG_ANSWERS or error.reason == "other-version" else None
 
 
-def _keep(graph: Graph, root: str) -> None:
+def _keep(graph: Graph, root: str, *, rewrite: bool) -> None:
     """Keep the graph for later checks. Twins share a key, so the name also hashes the order."""
     order = sha256(graph.edges.astype("<i8").tobytes()).hexdigest()[:16]
     path = os.path.join(root, KEPT_GRAPHS, f"{graph.key}.{order}.json")
-    if not os.path.exists(path):
+    if rewrite or not os.path.exists(path):
         _make_folder(os.path.dirname(path))
         with atomic_file(path) as file:
             file.write(graph_to_json(graph))

@@ -55,6 +55,11 @@ class Tape:
         """The number of commands."""
         return len(self._program.commands)
 
+    @property
+    def n_external(self) -> int:
+        """How long an `external` table it needs; zero unless it came from revision 2."""
+        return self._program.table_length
+
     def bind(self, theta: ArrayLike | None = None, *, weights: ArrayLike | None = None) -> Steps:
         """The steps at the parameters `theta` (ones by default), or at one weight per edge."""
         program, topology = self._program, self.graph._topology
@@ -83,7 +88,9 @@ class Tape:
         (vertex, position), whose weight is to come from the `external` table of `load`.
         """
         program = with_anchors(self._program, anchors)
-        return write_tape(path, program, revision, key_prefix(self.graph.key))
+        name = tape_name(path)
+        key = key_as_component(self.graph) if name and name.is_component else self.graph.key
+        return write_tape(path, program, revision, key_prefix(key))
 
     def close(self) -> None:
         self._open_program = None

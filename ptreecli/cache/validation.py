@@ -17,7 +17,7 @@ from ptreecli.cache.graph_json import GraphSource, read_graph
 from ptreecli.cache.header import key_prefix
 from ptreecli.cache.inventory import TAPE_KINDS, scan
 from ptreecli.cache.reader import TapeFile, blaming, read_tape
-from ptreecli.cache.residual import check_answers
+from ptreecli.cache.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tape import UNORDERED_TABLE, check_key
 from ptreecli.cache.topology import Topology
 from ptreecli.errors import FormatError, NotFoundError, PtreeWarning, StorageError
@@ -95,7 +95,8 @@ def _judge(path: str, graphs: _Graphs) -> Verdict:
             message = f"{error.message} (for {graph.name})"
             failures.append((graph, error.finding()._replace(file=path, message=message)))
     # A tape that is right for one twin is bound to be wrong for the other.
-    is_excused = bool(notes) or not all(graph.is_certain for graph, _ in failures)
+    may_be_reordered = any(not g.is_certain and f.code == WRONG_ANSWERS for g, f in failures)
+    is_excused = bool(notes) or may_be_reordered
     faults = [f._replace(severity="warning") if is_excused else f for _, f in failures]
     if not notes and (is_excused or not known):
         why = "the order of its graph's edges is not known" if known else "its graph is not known"

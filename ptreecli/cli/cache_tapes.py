@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,9 +12,6 @@ from ptreecli.cli.options import output_options
 from ptreecli.cli.terminal import printable
 from ptreecli.errors import UsageError
 from ptreecli.units import format_size, plural
-
-if TYPE_CHECKING:
-    from ptreecli.cache.graph import Graph
 
 _Anchors = tuple[tuple[int, int], ...]
 _REVISION = click.IntRange(1, 3)
@@ -97,6 +93,7 @@ def save(
       ptree cache save graph.json -o tape.bin --revision 2 --anchor 0:0
     """
     from ptreecli.cache.graph_json import read_graph
+    from ptreecli.cache.store import export, publish
 
     if output is None and (revision != 3 or anchors):
         raise click.UsageError("Revisions 1 and 2 need -o: phasic overwrites them in its cache.")
@@ -108,44 +105,21 @@ def save(
     for file in files:
         graph = read_graph(file)
         if output is None:
-            result = _publish(graph, root, force)
+            tape, path, status, written = publish(graph, root, force=force)
         else:
-            result = _export(graph, output, revision, anchors)
-        results.append({"graph": file, "key": graph.key} | result)
-        if not as_json:
-            commands = plural(result["commands"], "command")
-            click.echo(printable(f"{result['status']}  {result['file']}  ({commands})"))
+            tape, path, status, written = export(graph, output, revision, anchors)
+            _warn_if_lowered(revision, written)
+        with tape:
+            result = {"file": path, "key": graph.key, "commands": len(tape), "revision": written}
+            results.append(result | {"graph": file, "status": status})
+            if not as_json:
+                click.echo(printable(f"{status}  {path}  ({plural(len(tape), 'command')})"))
     if as_json:
         terminal.print_json(results[0] | {"tapes": results})
     if output is None:
         note_if_switched_off()
     if any(result["status"] == "blocked" for result in results):
         raise SystemExit(1)
-
-
-def _publish(graph: Graph, root: str, force: bool) -> dict[str, Any]:
-    from ptreecli.cache.store import publish
-
-    tape, file, status = publish(graph, root, force=force)
-    with tape:
-        return {"file": file, "commands": len(tape), "revision": 3, "status": status}
-
-
-def _export(graph: Graph, output: str, revision: int, anchors: _Anchors) -> dict[str, Any]:
-    from ptreecli.cache.folder import tape_name
-    from ptreecli.cache.store import check_publishable
-    from ptreecli.cache.tape import build
-
-    if name := tape_name(output):
-        check_publishable(graph)
-        if not name.is_component and name.key != graph.key:
-            raise UsageError(f"this name is for another graph than {graph.key}", file=output)
-    elif graph._doubt:
-        terminal.complain("warning", f"this tape may not suit phasic's graph: {graph._doubt}")
-    tape = build(graph)
-    written = tape.save(output, revision=revision, anchors=anchors)
-    _warn_if_lowered(revision, written)
-    return {"file": output, "commands": len(tape), "revision": written, "status": "saved"}
 
 
 @click.command("eval")
@@ -194,25 +168,22 @@ def evaluate(
     else:
         tape = load(find_tape(tape_file, root), graph, external=table)
     with tape:
-        if table and not tape._program.table_length:
+        if table and not tape.n_external:
             raise click.UsageError("--external needs a --tape with external values (revision 2).")
         steps = tape.bind(parameters)
     if theta is None and graph.param_length:
         terminal.note("Without --theta, every parameter is 1.")
     times = steps.expected_waiting_time(rates).tolist()
-    result = {
-        "expectation": times[0],
-        "variance": steps.variance(rates),
-        "moments": steps.moments(moments, rates).tolist(),
-        "expected_waiting_time": times,
-    }
+    variance, raw_moments = steps.variance(rates), steps.moments(moments, rates).tolist()
     if as_json:
-        terminal.print_json(result | {"key": graph.key, "tape": tape.file})
+        result = {"expectation": times[0], "variance": variance, "moments": raw_moments}
+        origin = {"key": graph.key, "tape": tape.file}
+        terminal.print_json(result | {"expected_waiting_time": times} | origin)
         return
     more = f" ... ({len(times):,} in all; see --json)" if len(times) > _TIMES_SHOWN else ""
     click.echo(f"expectation    {_numbers(times[:1])}")
-    click.echo(f"variance       {_numbers([result['variance']])}")
-    click.echo(f"moments        {_numbers(result['moments'])}")
+    click.echo(f"variance       {_numbers([variance])}")
+    click.echo(f"moments        {_numbers(raw_moments)}")
     click.echo(f"waiting times  {_numbers(times[:_TIMES_SHOWN])}{more}")
 
 

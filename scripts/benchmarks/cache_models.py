@@ -50,3 +50,16 @@ def _explore(first, moves, parameters):
         "start_edges": [[1, 1.0]],
         "param_edges": edges,
     }
+
+
+def in_phasic(serialized):
+    """The same graph in phasic, whose own `from_serialized` would merge equal states."""
+    import phasic
+
+    graph = phasic.Graph(serialized["state_length"])
+    vertices = [graph.starting_vertex(), *map(graph.create_vertex, serialized["states"][1:])]
+    for target, weight in serialized["start_edges"]:
+        vertices[0].add_edge(vertices[int(target)], weight)
+    for source, target, *coefficients in serialized["param_edges"]:
+        vertices[int(source)].add_edge(vertices[int(target)], coefficients)
+    return graph
