@@ -1,3 +1,66 @@
-"""Inspect, check, merge and convert model checkpoints."""
+"""Inspect, check, merge and convert model checkpoints.
+
+The names here are the public interface, with `ptreecli.cache` and `ptreecli.errors`. Each is
+imported when it is first used, so that the command starts quickly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ptreecli.arrays.const import Const as Const
+    from ptreecli.arrays.devices import Devices as Devices
+    from ptreecli.arrays.devices import Mesh as Mesh
+    from ptreecli.arrays.placement import Placement as Placement
+    from ptreecli.arrays.sharded import Sharded as Sharded
+    from ptreecli.arrays.shards import Shard as Shard
+    from ptreecli.errors import PtreeError as PtreeError
+    from ptreecli.formats.checkpoint import Checkpoint as Checkpoint
+    from ptreecli.formats.leaf import ArrayLeaf as ArrayLeaf
+    from ptreecli.formats.zarr.small_types import register_zarr_dtypes as register_zarr_dtypes
+    from ptreecli.ops.loading import load as load
+    from ptreecli.ops.reading import open_checkpoint
+    from ptreecli.ops.saving import save as save
+    from ptreecli.tree import walks as walks
+    from ptreecli.tree.merge import merge as merge
+    from ptreecli.tree.paths import Path as Path
+
+    open = open_checkpoint
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "open": "ops.reading:open_checkpoint",
+    "load": "ops.loading:load",
+    "save": "ops.saving:save",
+    "merge": "tree.merge:merge",
+    "walks": "tree.walks",
+    "Checkpoint": "formats.checkpoint:Checkpoint",
+    "ArrayLeaf": "formats.leaf:ArrayLeaf",
+    "Path": "tree.paths:Path",
+    "Const": "arrays.const:Const",
+    "Devices": "arrays.devices:Devices",
+    "Mesh": "arrays.devices:Mesh",
+    "Placement": "arrays.placement:Placement",
+    "Shard": "arrays.shards:Shard",
+    "Sharded": "arrays.sharded:Sharded",
+    "PtreeError": "errors:PtreeError",
+    "register_zarr_dtypes": "formats.zarr.small_types:register_zarr_dtypes",
+    "cache": "cache",
+    "errors": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home, _, attribute = _HOMES[name].partition(":")
+    module = importlib.import_module(f"{__name__}.{home}")
+    return getattr(module, attribute) if attribute else module
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

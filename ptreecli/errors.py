@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -88,3 +90,14 @@ class MissingExtraError(PtreeError, ImportError):
 
 class PtreeWarning(UserWarning):
     """The job goes on, but the user should know this."""
+
+
+@contextmanager
+def blaming(path: Any) -> Iterator[None]:
+    """Errors raised inside name the leaf at `path`, unless they name one already."""
+    try:
+        yield
+    except PtreeError as error:
+        if error.path is None:
+            error.path = path
+        raise

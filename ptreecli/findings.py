@@ -28,6 +28,11 @@ class Finding(NamedTuple):
             code, chunk = error.code, error.chunk
         return cls(severity, code, error.message, error.file, error.path, chunk, error.hint)
 
+    @property
+    def summary(self) -> str:
+        """Where and what, without the hint."""
+        return PtreeError(self.message, file=self.file, path=self.path).summary
+
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"path": None if self.path is None else list(self.path.keys)}
 

@@ -68,11 +68,16 @@ def element_type(dtype: Any) -> ElementType:
     if isinstance(dtype, ElementType):
         return dtype
     try:
-        return _SPELLINGS[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
+        return _SPELLINGS[dtype if isinstance(dtype, str) else _name_of(np.dtype(dtype))]
     except (KeyError, TypeError):
         raise UsageError(
             f"unsupported dtype {str(dtype)!r}", hint=f"Known: {', '.join(BY_TAG)}."
         ) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy works it out anew each time, slowly.
 
 
 @functools.cache

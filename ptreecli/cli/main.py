@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
@@ -12,6 +13,13 @@ import click
 from ptreecli import __version__
 from ptreecli.cli import terminal
 from ptreecli.cli.cache import cache
+from ptreecli.cli.convert import convert
+from ptreecli.cli.diff import diff
+from ptreecli.cli.get import get
+from ptreecli.cli.inspect import inspect
+from ptreecli.cli.merge import merge
+from ptreecli.cli.place import place
+from ptreecli.cli.validate import validate
 from ptreecli.errors import PtreeError, PtreeWarning
 
 INTERRUPTED = 130
@@ -19,7 +27,12 @@ PIPE_CLOSED = 141
 
 
 class _Ptree(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # Not every terminal speaks UTF-8.
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", PtreeWarning)
@@ -56,9 +69,16 @@ def _report(error: Exception) -> int:
 @click.group(
     "ptree",
     cls=_Ptree,
-    commands=[cache],
+    commands=[inspect, merge, convert, diff, validate, get, place, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="ptree", message="%(prog)s %(version)s")
 def main() -> None:
-    """Inspect, check, merge and convert model checkpoints."""
+    """Inspect, check, merge and convert model checkpoints.
+
+    CKPT is an Orbax, zarr, safetensors, PyTorch, npz or flax checkpoint, or a folder of steps, on
+    disk or at an s3:// or gs:// address. `ptree COMMAND --help` has examples.
+
+    Exit status: 0 done; 1 the answer is no (damage, a difference, a conflict); 2 the job could not
+    be done.
+    """

@@ -40,9 +40,7 @@ def finish(verdicts: Sequence[Verdict], *, strict: bool, report: str | None, as_
 
 
 def _describe(finding: Finding) -> str:
-    leaf = None if finding.path is None else finding.path.quoted()
-    chunk = finding.chunk and f"chunk {finding.chunk}"
-    return printable(": ".join(filter(None, (finding.file, leaf, chunk, finding.message))))
+    return printable(finding.summary)
 
 
 def _describe_with_hint(finding: Finding) -> str:

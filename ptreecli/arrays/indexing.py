@@ -1,0 +1,43 @@
+"""numpy's basic indexing, for arrays that are read a window at a time."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from ptreecli.arrays.windows import Shape, Window
+
+
+def split_index(index: Any, shape: Shape) -> tuple[Window, tuple[Any, ...]]:
+    """The smallest window that holds `array[index]`, and the index to apply to that window."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    given = sum(part is not None and part is not Ellipsis for part in parts)
+    if given > len(shape):
+        raise IndexError(f"{given} indices are too many for the shape {shape}")
+    window: list[tuple[int, int]] = []
+    within: list[Any] = []
+    for part in parts:
+        if part is None:
+            within.append(None)
+        elif part is Ellipsis:
+            window += [(0, n) for n in shape[len(window) : len(window) + len(shape) - given]]
+            within.append(Ellipsis)
+        elif isinstance(part, slice):
+            taken = range(shape[len(window)])[part]
+            ends = sorted((taken[0], taken[-1])) if taken else (0, -1)
+            window.append((ends[0], ends[1] + 1))
+            within.append(slice(None, None, taken.step))
+        else:
+            place = _place(part, shape[len(window)])
+            window.append((place, place + 1))
+            within.append(0)
+    return (*window, *[(0, n) for n in shape[len(window) :]]), tuple(within)
+
+
+def _place(index: Any, extent: int) -> int:
+    if isinstance(index, bool) or getattr(index, "shape", None) or not hasattr(index, "__index__"):
+        raise IndexError("a lazy array takes integers and slices; read it first for other indices")
+    place: int = operator.index(index)
+    if not -extent <= place < extent:
+        raise IndexError(f"the index {place} is out of range for an axis of {extent}")
+    return place % extent

@@ -1,0 +1,66 @@
+"""`ptree merge`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ptreecli.cli import terminal
+from ptreecli.cli.reading import LOCATION, selection_of
+from ptreecli.cli.writing import edit_and_write, writing_options
+from ptreecli.errors import MergeError
+
+if TYPE_CHECKING:
+    from ptreecli.ops.merging import Merged
+
+
+@click.command()
+@click.argument("sources", metavar="CKPT CKPT...", nargs=-1, required=True, type=LOCATION)
+@click.option("--output", "-o", metavar="OUT", type=LOCATION, help="By default, `merged`.")
+@click.option("--overwrite", is_flag=True, help="Where inputs share a leaf, take the later one.")
+@writing_options
+def merge(sources: tuple[str, ...], output: str | None, overwrite: bool, **options: Any) -> None:
+    """Combine checkpoints, of any formats, into one.
+
+    A leaf that two inputs share is a conflict, unless --overwrite is given. The format is --to,
+    else the one that the suffix of OUT names, else that of the first input.
+
+    \b
+    Examples:
+      ptree merge encoder/ decoder/ -o model.zarr
+      ptree merge base/ tuned-head.safetensors --overwrite
+    """
+    from ptreecli.ops.merging import merge_checkpoints, merge_destination
+    from ptreecli.ops.reading import open_all
+
+    if len(sources) < 2:
+        raise click.UsageError("merge needs at least two checkpoints. For one, use convert.")
+    inputs = open_all(sources, selection_of(options))
+    try:
+        merged = merge_checkpoints(inputs, overwrite=overwrite)
+    except MergeError as error:
+        if options["as_json"]:
+            found = [{"path": list(c.path.keys), "reason": c.reason} for c in error.conflicts]
+            terminal.print_json({"conflicts": found})
+        raise
+    destination = merge_destination(inputs[0], output, options["to"])
+    if output is None:
+        terminal.note(f"no -o was given, so the output is {destination[0]}")
+    fields = edit_and_write(merged.tree, merged.extras, inputs, destination, options)
+    if options["as_json"]:
+        terminal.print_json(fields | merged.to_json())
+    elif not terminal.is_quiet():
+        _print_changes(merged)
+
+
+def _print_changes(merged: Merged) -> None:
+    from ptreecli.tree.nodes import describe
+    from ptreecli.tree.paths import listing
+
+    for kind in ("added", "replaced", "dropped"):
+        if paths := [change.path for change in merged.of_kind(kind)]:
+            click.echo(f"  {kind} {len(paths):,}: {listing(paths, 3)}")
+    for path, _, before, after in merged.retyped:
+        change = f"  changed {path.quoted()}: {describe(before)} -> {describe(after)}"
+        click.echo(terminal.printable(change))

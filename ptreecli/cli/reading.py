@@ -1,0 +1,31 @@
+"""The options that say which part of a checkpoint to read."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ptreecli.cli.options import bundle
+
+if TYPE_CHECKING:
+    from ptreecli.ops.reading import Selection
+
+# For shell completion only: ptree explains a wrong path itself, and a URL is no path.
+LOCATION = click.Path(readable=False)
+
+step_option = click.option(
+    "--step", type=int, metavar="N", help="The step of a run, instead of its latest."
+)
+reading_options = bundle(
+    step_option,
+    click.option("--subtree", metavar="PATH", help="Make this part the root."),
+    click.option("--select", metavar="PATTERN", multiple=True, help="Keep only what matches."),
+    click.option("--drop", metavar="PATTERN", multiple=True, help="Leave out what matches."),
+)
+
+
+def selection_of(options: dict[str, Any]) -> Selection:
+    from ptreecli.ops.reading import Selection
+
+    return Selection(*[options[name] for name in Selection._fields])

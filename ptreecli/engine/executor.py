@@ -1,0 +1,108 @@
+"""Runs tasks on local threads, within a memory budget."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ptreecli.engine.tasks import Task
+from ptreecli.errors import UsageError
+from ptreecli.formats.scratch import Scratch, block_size
+from ptreecli.formats.writer import Advance
+from ptreecli.storage.requests import REMOTE_REQUESTS
+from ptreecli.units import MiB
+
+DEFAULT_BUDGET = 512 * MiB
+_LEAST_ALLOWANCE = 8 * MiB
+
+Progress = Callable[[int], AbstractContextManager[Advance]]
+"""Given the total bytes, shows progress while it is entered."""
+
+
+def _no_progress(total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda count: None)
+
+
+class _CalledOffError(Exception):
+    """Unwinds a task when another has failed, or the user has interrupted."""
+
+
+class Executor:
+    """`budget` bounds the array data in memory. Each of `jobs` threads gets an equal allowance,
+    and a task that needs more waits until others have made room."""
+
+    is_local = True
+
+    def __init__(
+        self,
+        budget: int = DEFAULT_BUDGET,
+        jobs: int | None = None,
+        progress: Progress = _no_progress,
+        *,
+        remote: bool = False,
+    ) -> None:
+        if budget <= 0 or (jobs is not None and jobs <= 0):
+            raise UsageError("the memory budget and the number of jobs must be positive")
+        # More threads than cores, because they also wait for the disk.
+        wanted = jobs or (REMOTE_REQUESTS if remote else min(max(os.cpu_count() or 1, 4), 16))
+        self.budget, self.progress, self.remote = budget, progress, remote
+        self.jobs = max(min(wanted, budget // _LEAST_ALLOWANCE), 1)
+        self.allowance = budget // self.jobs
+        self.block = block_size(self.allowance)
+
+    def run(
+        self,
+        tasks: Sequence[Task],
+        spill_folder: str | None = None,
+        on_done: Callable[[int, Any], None] = lambda place, result: None,
+    ) -> list[Any]:
+        """Each task's result. `on_done` runs in this thread. After an error no task still runs."""
+        results: list[Any] = [None] * len(tasks)
+        with self.progress(sum(task.size for task in tasks)) as advance:
+            finished = self._completed(tasks, spill_folder, advance)
+            try:
+                for place, result in finished:
+                    results[place] = result
+                    on_done(place, result)
+            finally:
+                finished.close()
+        return results
+
+    def _completed(
+        self, tasks: Sequence[Task], spill_folder: str | None, report: Advance
+    ) -> Generator[tuple[int, Any], None, None]:
+        from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+        called_off = threading.Event()
+
+        def advance(count: int) -> None:
+            if called_off.is_set():
+                raise _CalledOffError
+            report(count)
+
+        def run(task: Task) -> Any:
+            with Scratch(self.allowance, spill_folder) as scratch:
+                return task.run(scratch, advance)
+
+        def cost(place: int) -> int:
+            return self.allowance + tasks[place].overhead
+
+        # Taken from the end, largest first, so that no thread is left with a long task at last.
+        waiting = sorted(range(len(tasks)), key=lambda place: (tasks[place].size, -place))
+        running: dict[Future[Any], int] = {}
+        with ThreadPoolExecutor(self.jobs, "ptree") as pool:
+            try:
+                while waiting or running:
+                    room = self.budget - sum(map(cost, running.values()))
+                    fits = waiting and len(running) < self.jobs and cost(waiting[-1]) <= room
+                    if fits or not running:
+                        place = waiting.pop()
+                        running[pool.submit(run, tasks[place])] = place
+                        continue
+                    for future in wait(running, return_when=FIRST_COMPLETED).done:
+                        yield running.pop(future), future.result()
+            finally:
+                called_off.set()

@@ -1,0 +1,64 @@
+"""The checks on a job's inputs that come before any array data is read."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from ptreecli.errors import DamageError, PtreeWarning
+from ptreecli.findings import Finding
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.storage.mounted import outermost
+from ptreecli.storage.requests import ask_each
+from ptreecli.storage.store import Location
+from ptreecli.tree.paths import Path
+from ptreecli.units import format_size, plural
+
+Arrays = Sequence[tuple[Path, ArrayLeaf]]
+
+_MOST_WARNINGS = 5
+
+
+def origins(arrays: Arrays) -> set[Location]:
+    """The files and folders that these arrays are read from."""
+    stored = (source.origin for _, leaf in arrays for source in leaf.sources())
+    return {outermost(origin) for origin in stored if origin is not None}
+
+
+def is_remote(arrays: Arrays) -> bool:
+    return any(origin.store.remote for origin in origins(arrays))
+
+
+def find_faults(arrays: Arrays, *, thorough: bool) -> list[Finding]:
+    def faults(array: tuple[Path, ArrayLeaf]) -> list[Finding]:
+        return [found._replace(path=array[0]) for found in array[1].faults(thorough=thorough)]
+
+    remote = next((origin for origin in origins(arrays) if origin.store.remote), None)
+    found = map(faults, arrays) if remote is None else ask_each(remote, faults, arrays)
+    return [finding for each in found for finding in each]
+
+
+def check_sources(arrays: Arrays, budget: int) -> None:
+    """Refuse arrays whose data is known to be missing, and warn of what is doubtful or costly."""
+    findings = find_faults(arrays, thorough=False)
+    for found in findings:
+        if found.severity == "error":
+            where = {"file": found.file, "path": found.path, "hint": found.hint}
+            raise DamageError(found.message, code=found.code, chunk=found.chunk, **where)
+    warn_of(findings)
+    path, leaf = max(arrays, key=lambda array: array[1].overhead, default=(None, None))
+    if path is not None and leaf is not None and leaf.overhead > budget:
+        message = (
+            f"{path.quoted()}: its codec cannot be streamed, so reading a chunk takes about "
+            f"{format_size(leaf.overhead)}, more than the budget of {format_size(budget)}"
+        )
+        warnings.warn(message, PtreeWarning, stacklevel=1)
+
+
+def warn_of(findings: Iterable[Finding]) -> None:
+    messages = [finding.summary for finding in findings]
+    if len(messages) > _MOST_WARNINGS:
+        rest = plural(len(messages) - _MOST_WARNINGS, "more finding")
+        messages[_MOST_WARNINGS:] = [f"and {rest}, which `ptree validate` lists"]
+    for message in messages:
+        warnings.warn(message, PtreeWarning, stacklevel=1)

@@ -1,0 +1,65 @@
+"""Tasks, and how small pieces of work are grouped into them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ptreecli.formats.scratch import Scratch
+from ptreecli.formats.writer import Advance
+from ptreecli.units import MiB
+
+TASK_BYTES = 16 * MiB
+_MOST_PIECES = 512
+_MOST_REMOTE_PIECES = 4  # Each costs a round trip, so they are better spread over threads.
+
+
+class Task(NamedTuple):
+    """`run` can be pickled, and run twice. It needs `overhead` bytes beyond its scratch."""
+
+    run: Callable[[Scratch, Advance], Any]
+    size: int
+    overhead: int = 0
+
+
+class Piece(NamedTuple):
+    """What grouping needs to know of a piece of work. Only those of one `kind` share a task."""
+
+    size: int
+    pins: Iterable[Hashable] = ()
+    kind: Hashable = None
+
+
+def group(pieces: Sequence[Piece], *, remote: bool = False) -> list[list[int]]:
+    """The places of the pieces of each task, in order.
+
+    Pieces that share a pin stay together, whatever their size; the rest fill tasks of a handy size.
+    """
+    leaders = list(range(len(pieces)))
+
+    def leader(place: int) -> int:
+        while leaders[place] != place:
+            leaders[place] = leaders[leaders[place]]
+            place = leaders[place]
+        return place
+
+    first_user: dict[Hashable, int] = {}
+    for place, piece in enumerate(pieces):
+        for pin in piece.pins:
+            leaders[leader(place)] = leader(first_user.setdefault((piece.kind, pin), place))
+    bound: dict[int, list[int]] = {}
+    for place in range(len(pieces)):
+        bound.setdefault(leader(place), []).append(place)
+
+    most = _MOST_REMOTE_PIECES if remote else _MOST_PIECES
+    groups: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for places in bound.values():
+        kind, size = pieces[places[0]].kind, sum(pieces[place].size for place in places)
+        members, filled = filling.get(kind, ([], 0))
+        if not members or filled + size > TASK_BYTES or len(members) >= most:
+            groups.append(members := [])
+            filled = 0
+        members += places
+        filling[kind] = members, filled + size
+    return groups

@@ -1,0 +1,110 @@
+"""What every reader returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+from ptreecli.errors import DamageError, PtreeError
+from ptreecli.findings import Finding
+from ptreecli.storage.store import Location
+from ptreecli.tree.paths import Path, PathLike
+from ptreecli.tree.record import leaves
+
+
+class Attachment(NamedTuple):
+    """A JSON item of an Orbax step: its document, and how Orbax had stored it."""
+
+    value: Any
+    file: str
+    handler: str | None
+
+
+class Extras(NamedTuple):
+    """What travels with a tree from one checkpoint to the next."""
+
+    metadata: Mapping[str, Any] = {}  # The user's own.
+    attachments: Mapping[str, Attachment] = {}
+    items: tuple[str, ...] = ()  # Orbax's names for the tree, or for its top-level parts.
+
+    def to_json(self) -> dict[str, Any]:
+        attachments = {name: each._asdict() for name, each in self.attachments.items()}
+        return {"metadata": dict(self.metadata), "attachments": attachments, "items": self.items}
+
+    @classmethod
+    def from_json(cls, document: Any) -> Extras:
+        attachments = {
+            name: Attachment(each["value"], str(each["file"]), each["handler"])
+            for name, each in document["attachments"].items()
+        }
+        return cls(dict(document["metadata"]), attachments, tuple(map(str, document["items"])))
+
+
+class Checkpoint:
+    """An open checkpoint: `tree` holds lazy arrays, and `checkpoint["a.b"]` is the part at a path.
+
+    Only `tree`, `format`, `metadata`, `attachments`, `step` and `leaves` are public.
+    """
+
+    def __init__(self, format: str, location: Location) -> None:
+        self.format, self.location = format, location
+        self.opened_as = location
+        """The run, if this is one of its steps."""
+        self.steps: list[int] = []
+        self.tree: Any = {}
+        self.extras = Extras()
+        self.details: list[str] = []
+        """Words on the variant of the format."""
+        self.stored_bytes: int | None = None
+        self.step: int | None = None
+        self.companions: dict[str, Location] = {}
+        """The other files of a model folder, such as its config."""
+        self.unread_items: list[str] = []
+        """Items of an Orbax step that are neither trees nor JSON."""
+        self.faults: list[PtreeError] = []
+        """Damage that keeps it from being used. Readers go on past it, so that all is reported."""
+        self.findings: list[Finding] = []
+        """What is amiss, although all that the tree holds is right."""
+        self.audit: Callable[[], Iterable[Finding]] = tuple
+        """Checks of metadata that would make opening slow."""
+        self.owns: Callable[[str], bool] = lambda key: False
+        """Whether a file below `location`, by relative key, is part of the checkpoint."""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Orbax's custom metadata, safetensors' `__metadata__`, or a zarr group's attributes."""
+        return self.extras.metadata
+
+    @property
+    def attachments(self) -> dict[str, Any]:
+        """The JSON items of an Orbax step, by name."""
+        return {name: each.value for name, each in self.extras.attachments.items()}
+
+    def leaves(self) -> list[tuple[Path, Any]]:
+        """Every array, scalar, None and empty container, with its path."""
+        return leaves(self.tree)
+
+    @contextmanager
+    def noting_faults(self, path: Path | None = None) -> Iterator[None]:
+        """For readers: damage met inside is recorded, and reading goes on after the block."""
+        try:
+            yield
+        except DamageError as error:
+            error.path = error.path or path
+            self.faults.append(error)
+
+    def __getitem__(self, path: PathLike) -> Any:
+        from ptreecli.tree.nodes import unnoted
+        from ptreecli.tree.surgery import subtree
+
+        return unnoted(subtree(self.tree, Path.parse(path)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """There is nothing to close: a file is open only while it is read."""
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint at {self.location}>"

@@ -1,0 +1,30 @@
+"""The names and codes that Orbax uses on disk."""
+
+from __future__ import annotations
+
+TREE_METADATA = "_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+STRINGS = "_strings.json"
+SHARDINGS = "_sharding"
+ARRAY_METADATA = "array_metadatas"
+MSGPACK = "checkpoint"
+COMMIT_MARKER = "commit_success.txt"
+V1_MARKER = "orbax.checkpoint"
+OWN_FILES = (TREE_METADATA, STEP_METADATA, STRINGS, SHARDINGS, MSGPACK, COMMIT_MARKER, V1_MARKER)
+
+POSITION, KEY = 1, 2
+FILL_FLAG = "store_array_data_equal_to_fill_value"
+TREE_HANDLER = (
+    "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+)
+PYTREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+
+
+def array_folder(name: str) -> str:
+    """Where the array of this name lies. Orbax's store ignores a final slash."""
+    return name.removesuffix("/")
+
+
+def string_keys(name: str) -> list[str]:
+    """Where a string lies in the strings file: Orbax uses its name as a JSON Pointer, unescaped."""
+    return [key.replace("~1", "/").replace("~0", "~") for key in name.split("/")]

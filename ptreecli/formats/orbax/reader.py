@@ -1,0 +1,105 @@
+"""Reads an Orbax checkpoint: one tree, or a step of named items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ptreecli.findings import Finding
+from ptreecli.formats import runs
+from ptreecli.formats.checkpoint import Attachment, Checkpoint, Extras
+from ptreecli.formats.documents import parsing, read_json, read_object
+from ptreecli.formats.orbax import files
+from ptreecli.formats.orbax.tree import TreeReader
+from ptreecli.formats.probe import Probe
+from ptreecli.storage.ocdbt import MANIFEST
+from ptreecli.storage.store import damaged, missing
+from ptreecli.tree.nodes import Json
+from ptreecli.tree.paths import ROOT, Path
+
+_JSON_ITEM_FILES = ("metadata", "data.json", "metrics")
+_TREE_FILES = (files.TREE_METADATA, files.MSGPACK, MANIFEST)
+
+
+def read(probe: Probe) -> Checkpoint:
+    checkpoint, step = Checkpoint("orbax", probe.location), dict[str, Any]()
+    if probe.holds(files.STEP_METADATA):
+        step = read_object(probe.location / files.STEP_METADATA)
+        _check_commit(checkpoint, probe, step)
+    custom = step.get("custom_metadata") or step.get("custom")
+    handlers = step.get("item_handlers") or {}
+    if probe.holds(*_TREE_FILES) or not isinstance(handlers, dict):
+        reader = TreeReader(checkpoint, probe, ROOT)
+        checkpoint.tree, checkpoint.owns = reader.read(), reader.owns
+        custom = custom or reader.custom_metadata
+    elif not step and not probe.folders and (name := _json_file(probe)):
+        checkpoint.tree = Json(read_json(probe.location / name))
+    else:
+        _read_items(checkpoint, probe, handlers)
+    with parsing(probe.location / files.STEP_METADATA):
+        checkpoint.extras = checkpoint.extras._replace(metadata=dict(custom or {}))
+    return checkpoint
+
+
+def _check_commit(checkpoint: Checkpoint, probe: Probe, step: Mapping[str, Any]) -> None:
+    if probe.holds(files.COMMIT_MARKER):
+        return
+    # On GCS, Orbax commits by writing the marker. Elsewhere it renames, and older ones wrote none.
+    if str(probe.location).startswith("gs://"):
+        raise runs.unfinished(probe.location)
+    if step.get("commit_timestamp_nsecs", 0) is None:
+        finding = Finding.of(runs.unfinished(probe.location), "warning")
+        message = "this save has no commit time, so it may be unfinished"
+        checkpoint.findings.append(finding._replace(message=message))
+
+
+def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any]) -> None:
+    items = {name: Probe.of(probe.location / name) for name in sorted(probe.folders)}
+    for name in sorted(handlers.keys() - items.keys()):
+        message = f"the item {name!r} is missing"
+        checkpoint.faults.append(damaged("missing-item", message, probe.location))
+    trees: dict[str, Probe] = {}
+    attachments: dict[str, Attachment] = {}
+    for name, item in items.items():
+        if item is None or name.startswith("."):
+            continue
+        handler = str(handlers[name]) if handlers.get(name) else None
+        with checkpoint.noting_faults():
+            if runs.is_unfinished(name):
+                raise runs.unfinished(item.location)
+            if item.holds(*_TREE_FILES) or _handles(handler, "PyTree", "Standard"):
+                trees[name] = item
+            elif file := _json_file(item):
+                attachments[name] = Attachment(read_json(item.location / file), file, handler)
+            elif _handles(handler, ".Json", ".Metrics"):
+                raise missing(item.location / _JSON_ITEM_FILES[0])
+            else:
+                checkpoint.unread_items.append(name)
+    if not trees and not attachments:
+        checkpoint.faults.append(missing(probe.location / files.TREE_METADATA))
+    owners: dict[str, Callable[[str], bool]] = {
+        name: {each.file, files.COMMIT_MARKER}.__contains__ for name, each in attachments.items()
+    }
+    for name, item in trees.items():
+        with checkpoint.noting_faults():
+            reader = TreeReader(checkpoint, item, Path(name) if len(trees) > 1 else ROOT)
+            checkpoint.tree[name], owners[name] = reader.read(), reader.owns
+    if len(trees) == len(checkpoint.tree) == 1:
+        (checkpoint.tree,) = checkpoint.tree.values()
+    checkpoint.extras = Extras(attachments=attachments, items=tuple(trees))
+
+    def owns(key: str) -> bool:
+        name, _, inner = key.partition("/")
+        return key in files.OWN_FILES or (name in owners and owners[name](inner))
+
+    checkpoint.owns = owns
+
+
+def _handles(handler: str | None, *words: str) -> bool:
+    return handler is not None and any(word in handler for word in words)
+
+
+def _json_file(item: Probe) -> str | None:
+    names = item.files - {files.COMMIT_MARKER, files.STEP_METADATA}
+    name = next(iter(names)) if len(names) == 1 and not item.folders else ""
+    return name if name in _JSON_ITEM_FILES or name.endswith(".json") else None

@@ -1,0 +1,244 @@
+"""Reads one Orbax tree: its structure, and the store that holds its arrays."""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ptreecli.errors import DamageError
+from ptreecli.findings import Finding
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.documents import malformed, parsing, read_object
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
+from ptreecli.formats.orbax import files
+from ptreecli.formats.orbax.notes import read_notes
+from ptreecli.formats.probe import Probe
+from ptreecli.formats.zarr.array import ChunkedArray
+from ptreecli.formats.zarr.files import owner_of
+from ptreecli.formats.zarr.layout import V2_METADATA, V3_METADATA, read_layout
+from ptreecli.storage import ocdbt
+from ptreecli.storage.requests import ask_each
+from ptreecli.storage.store import FETCH_AGAIN
+from ptreecli.tree.nodes import Opaque
+from ptreecli.tree.paths import MAX_DEPTH, Key, Path
+from ptreecli.tree.record import leaves, plain
+
+_ARRAY_TYPES = ("np.ndarray", "jax.Array", "scalar")
+_HOLLOW: dict[str, Callable[[], Any]] = {
+    "None": lambda: None,
+    "NamedTuple": lambda: None,
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+}
+_PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
+
+
+class _Stored(NamedTuple):
+    """A leaf whose value lies in the store or the strings file."""
+
+    name: str
+    type: str
+
+
+class TreeReader:
+    """`prefix` is where the tree will lie in the checkpoint, for messages."""
+
+    def __init__(self, checkpoint: Checkpoint, probe: Probe, prefix: Path) -> None:
+        self._checkpoint, self._probe, self._prefix = checkpoint, probe, prefix
+        self._folder = probe.location
+        self._metadata: dict[str, Any] = {}
+        self._is_typed = probe.holds(files.TREE_METADATA) or not probe.holds(files.MSGPACK)
+        if self._is_typed:
+            self._metadata = read_object(self._folder / files.TREE_METADATA, MAX_MANIFEST_BYTES)
+        self._array_file = V3_METADATA if self._metadata.get("use_zarr3") else V2_METADATA
+        self._is_database = probe.holds(ocdbt.MANIFEST) or self._metadata.get("use_ocdbt")
+        self._arrays: set[str] = set()
+
+    @property
+    def custom_metadata(self) -> Any:
+        return self._metadata.get("custom_metadata")
+
+    def read(self) -> Any:
+        entries = self._typed_entries() if self._is_typed else self._msgpack_entries()
+        stored = [(path, leaf) for path, leaf in entries if isinstance(leaf, _Stored)]
+        self._refuse_collisions(stored)
+        self._arrays = {
+            files.array_folder(leaf.name) for _, leaf in stored if leaf.type != "string"
+        }
+        self._store, self._notes = self._folder, read_notes(self._checkpoint, self._probe)
+        if self._is_database and (self._arrays or self._probe.holds(ocdbt.MANIFEST)):
+            self._store = ocdbt.mount(self._folder)
+        self._survey()
+        values = iter(ask_each(self._store, self._resolve, stored))
+        entries = [(p, next(values) if isinstance(leaf, _Stored) else leaf) for p, leaf in entries]
+        self._warn_of_lost_key_types(entries)
+        with parsing(self._folder / files.TREE_METADATA):
+            return _nest(entries, 0)
+
+    def owns(self, key: str) -> bool:
+        if key in files.OWN_FILES or key.startswith(f"{files.ARRAY_METADATA}/process_"):
+            return True
+        return ocdbt.is_database_file(key) or owner_of(key, self._arrays) is not None
+
+    def _typed_entries(self) -> list[tuple[Path, Any]]:
+        file, entries = self._folder / files.TREE_METADATA, []
+        with parsing(file):
+            described = self._metadata["tree_metadata"].values()
+            check_limit("the number of leaves", len(described), MAX_LEAVES, file)
+            for entry in described:
+                check_limit(
+                    "the depth of the tree", len(entry["key_metadata"]), MAX_DEPTH - 1, file
+                )
+                path = Path.of(tuple(map(_key, entry["key_metadata"])))
+                entries.append((path, self._typed_leaf(path, entry["value_metadata"])))
+        return entries
+
+    def _typed_leaf(self, path: Path, value: dict[str, Any]) -> Any:
+        kind = value["value_type"]
+        if kind in _HOLLOW:
+            return _HOLLOW[kind]()
+        if value["skip_deserialize"]:
+            return self._inline_values[tuple(map(str, path.keys))]
+        if kind in _ARRAY_TYPES or kind == "string":
+            return _Stored(str(path), kind)
+        return Opaque(f"an Orbax leaf of type {kind}")
+
+    @functools.cached_property
+    def _inline_values(self) -> dict[tuple[str, ...], Any]:
+        return {tuple(map(str, path.keys)): leaf for path, leaf in self._msgpack_entries()}
+
+    def _msgpack_entries(self) -> list[tuple[Path, Any]]:
+        from ptreecli.formats.msgpack_tree import read_tree
+
+        entries = leaves(read_tree(self._folder / files.MSGPACK))
+        for place, (path, leaf) in enumerate(entries):
+            is_placeholder = isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS)
+            value = (
+                _Stored(leaf.partition("://")[2], "np.ndarray") if is_placeholder else plain(leaf)
+            )
+            entries[place] = path, value
+        return entries
+
+    def _refuse_collisions(self, stored: list[tuple[Path, _Stored]]) -> None:
+        first_user: dict[tuple[bool, str], Path] = {}
+        for path, leaf in stored:
+            is_string = leaf.type == "string"
+            name = leaf.name if is_string else files.array_folder(leaf.name)
+            other = first_user.setdefault((is_string, name), path)
+            if other is not path:
+                fault = DamageError(
+                    f"this leaf and {self._full(other).quoted()} collide: Orbax stored both under "
+                    f"the name {name!r}, so one of their values is lost",
+                    code="name-collision",
+                    file=self._folder,
+                    path=self._full(path),
+                    hint="Rename one of the keys, and save the checkpoint again.",
+                )
+                self._checkpoint.faults.append(fault)
+
+    def _survey(self) -> None:
+        """Add up the stored bytes, and find the arrays that the tree does not mention."""
+        checkpoint, present = self._checkpoint, self._store.files()
+        size = sum(stamp.size for stamp in present.values())
+        checkpoint.stored_bytes = (checkpoint.stored_bytes or 0) + size
+        version = "zarr3" if self._array_file == V3_METADATA else "zarr2"
+        words = ["ocdbt" if self._is_database else "plain", version] if self._arrays else []
+        checkpoint.details += [word for word in words if word not in checkpoint.details]
+        for key in present:
+            if key.endswith(self._array_file) and posixpath.dirname(key) not in self._arrays:
+                message = (
+                    f"the array {posixpath.dirname(key)!r} has no tree entry, so it is not read"
+                )
+                hint = f"{files.TREE_METADATA} may have lost an entry. {FETCH_AGAIN}"
+                finding = Finding("error", "orphan-array", message, str(self._folder), hint=hint)
+                checkpoint.findings.append(finding)
+
+    def _resolve(self, entry: tuple[Path, _Stored]) -> Any:
+        path, leaf = entry
+        try:
+            return self._string(leaf.name) if leaf.type == "string" else self._array(leaf)
+        except DamageError as error:
+            error.path = self._full(path)
+            self._checkpoint.faults.append(error)
+            return Opaque("damaged")
+
+    def _array(self, leaf: _Stored) -> Any:
+        folder = self._store / files.array_folder(leaf.name)
+        layout = read_layout(folder / self._array_file)
+        # Before the flag existed, a zarr 2 array with no fill value was still written in full.
+        unfilled = self._array_file == V2_METADATA and layout.fill is None
+        array = ChunkedArray(
+            folder, layout, complete=unfilled or bool(self._metadata.get(files.FILL_FLAG))
+        )
+        if leaf.type != "scalar":
+            notes = self._notes.get(leaf.name)
+            return array.annotated(notes=notes) if notes else array
+        if array.shape:
+            raise malformed(folder, "a scalar is stored as an array")
+        value = array.read().item()
+        self._checkpoint.findings += array.faults(thorough=False)
+        return value
+
+    @functools.cached_property
+    def _strings(self) -> dict[str, Any]:
+        return read_object(self._folder / files.STRINGS)
+
+    def _string(self, name: str) -> str:
+        value: Any = self._strings
+        for key in files.string_keys(name):
+            value = value.get(key) if isinstance(value, dict) else None
+        if not isinstance(value, str):
+            raise malformed(self._folder / files.STRINGS, "this string is missing")
+        return value
+
+    def _warn_of_lost_key_types(self, entries: list[tuple[Path, Any]]) -> None:
+        if files.ARRAY_METADATA in self._probe.folders:
+            return
+        # Orbax copies `write_shape` from the very files that hold the key types.
+        described = self._metadata.get("tree_metadata", {}).values()
+        had_files = any("write_shape" in entry["value_metadata"] for entry in described)
+        if had_files and any(_may_be_key(leaf) for _, leaf in entries):
+            message = "this folder is missing, so PRNG keys read as plain uint32 arrays"
+            file = str(self._folder / files.ARRAY_METADATA)
+            finding = Finding("warning", "missing-file", message, file, hint=FETCH_AGAIN)
+            self._checkpoint.findings.append(finding)
+
+    def _full(self, path: Path) -> Path:
+        return Path.of(self._prefix.keys + path.keys)
+
+
+def _may_be_key(leaf: Any) -> bool:
+    if not isinstance(leaf, ArrayLeaf):
+        return False
+    return leaf.element.name == "uint32" and leaf.shape[-1:] in ((2,), (4,))
+
+
+def _key(segment: dict[str, Any]) -> Key:
+    if segment["key_type"] not in (files.POSITION, files.KEY):
+        raise ValueError(f"the key type {segment['key_type']!r}")
+    return int(segment["key"]) if segment["key_type"] == files.POSITION else str(segment["key"])
+
+
+def _nest(entries: list[tuple[Path, Any]], depth: int) -> Any:
+    """The node that holds these leaves, whose paths agree up to `depth`."""
+    here = [leaf for path, leaf in entries if len(path.keys) == depth]
+    if len(here) == len(entries) == 1:
+        return here[0]
+    # A partial save may fill a container that an earlier one left empty.
+    if not all(leaf is None or isinstance(leaf, dict | list | tuple) for leaf in here):
+        raise ValueError(f"{entries[0][0].quoted()} is given twice")
+    groups: dict[Key, list[tuple[Path, Any]]] = {}
+    for entry in entries:
+        if len(entry[0].keys) > depth:
+            groups.setdefault(entry[0].keys[depth], []).append(entry)
+    children = {key: _nest(group, depth + 1) for key, group in groups.items()}
+    if all(isinstance(key, str) for key in children):
+        return children
+    if children.keys() != set(range(len(children))):
+        where = Path.of(entries[0][0].keys[:depth]).quoted()
+        raise ValueError(f"the list {where} lacks some of its members")
+    return [children[place] for place in range(len(children))]

@@ -1,0 +1,42 @@
+"""One look at a location, enough to tell its format."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ptreecli.storage.store import Location
+
+_HEAD_BYTES = 64
+
+
+class Probe(NamedTuple):
+    """A file has `head`, its first bytes. A folder has `files` and `folders`."""
+
+    location: Location
+    head: bytes | None = None
+    files: frozenset[str] = frozenset()
+    folders: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, location: Location) -> Probe | None:
+        """None if nothing is there."""
+        if span := location.span():
+            return cls(location, span.part(0, min(span.length, _HEAD_BYTES)).read())
+        entries = location.entries()
+        if entries is None:
+            return None
+        folders = frozenset(name for name, is_folder in entries.items() if is_folder)
+        return cls(location, None, frozenset(entries) - folders, folders)
+
+    def starts_with(self, *prefixes: bytes) -> bool:
+        return self.head is not None and self.head.startswith(prefixes)
+
+    def is_named(self, *suffixes: str) -> bool:
+        """Whether this is a file whose name has one of these endings."""
+        return self.head is not None and self.location.name.endswith(suffixes)
+
+    def holds(self, *names: str) -> bool:
+        return not self.files.isdisjoint(names)
+
+    def files_named(self, *suffixes: str) -> list[str]:
+        return sorted(name for name in self.files if name.endswith(suffixes) and name[0] != ".")

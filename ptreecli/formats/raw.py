@@ -1,0 +1,133 @@
+"""Arrays that lie in a file as plain bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.bits import bits_of, bytes_of, normalise
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.dtypes import ElementType
+from ptreecli.arrays.windows import Shape, Window
+from ptreecli.errors import DamageError
+from ptreecli.findings import Finding
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.scratch import Scratch
+from ptreecli.storage.store import Location, Span
+from ptreecli.units import KiB
+
+ReadInto = Callable[[int, memoryview], None]
+
+# Reading over a gap this long costs about as much as making another call.
+_GAP_WORTH_READING = 32 * KiB
+
+
+def c_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+def gather(read_into: ReadInto, strides: Shape, window: Window, out: Array, block: int) -> None:
+    """Fill `out` with a window of an array that has these strides, in elements.
+
+    With C-order strides the offsets that are read only rise.
+    """
+    size = out.itemsize
+    start = sum(first * stride for (first, _), stride in zip(window, strides, strict=True))
+    moving = [axis for axis, extent in enumerate(out.shape) if extent > 1]
+    if out.flags.c_contiguous and all(out.strides[axis] == strides[axis] * size for axis in moving):
+        read_into(start * size, bytes_of(out))
+        return
+    reach = 1 + sum((out.shape[axis] - 1) * strides[axis] for axis in moving)
+    axis = max(moving, key=strides.__getitem__)
+    extent, stride = out.shape[axis], strides[axis]
+    slice_reach = reach - (extent - 1) * stride
+    dense = (stride - slice_reach) * size <= _GAP_WORTH_READING
+    if dense and reach * size <= block:
+        covered = np.empty(reach, bits_of(out).dtype)
+        read_into(start * size, bytes_of(covered))
+        steps = [stride * size for stride in strides]
+        bits_of(out)[...] = np.ndarray(out.shape, covered.dtype, covered, strides=steps)
+        return
+    count = max((block // size - slice_reach) // max(stride, 1) + 1, 1) if dense else 1
+    for first in range(0, extent, count):
+        part = out[(slice(None),) * axis + (slice(first, first + count),)]
+        at = window[axis][0] + first
+        narrowed = (*window[:axis], (at, at + part.shape[axis]), *window[axis + 1 :])
+        gather(read_into, strides, narrowed, part, block)
+
+
+class RawArray(ArrayLeaf):
+    """Elements in `span`, in C order unless `strides` (in elements) say otherwise."""
+
+    def __init__(
+        self,
+        origin: Location,
+        span: Span,
+        element: ElementType,
+        shape: Shape,
+        *,
+        strides: Shape | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        super().__init__(element, shape)
+        self.origin, self.span = origin, span
+        self._strides, self._big_endian = strides, big_endian
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.span.length
+
+    def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
+        reader = scratch.reader(self.span.source)
+
+        def read_into(offset: int, buffer: memoryview) -> None:
+            reader.read_into(self.span.part(offset, len(buffer)).offset, buffer)
+
+        gather(read_into, self._strides or c_strides(self.shape), window, out, scratch.block)
+        normalise(out, self.element, big_endian=self._big_endian)
+
+    def scalar_bytes(self) -> bytes:
+        if self._big_endian or self.element.bits < 8:
+            return super().scalar_bytes()
+        return self.span.part(0, self.element.size).read()
+
+    def faults(self, *, thorough: bool) -> Iterator[Finding]:
+        try:
+            self.span.check()
+        except DamageError as error:
+            yield Finding.of(error)
+
+
+class PackedArray(RawArray):
+    """Elements of 4 or 6 bits, packed from the least significant bit of each byte upwards."""
+
+    def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
+        reader, width = scratch.reader(self.span.source), self.element.bits
+
+        def unpack_into(offset: int, buffer: memoryview) -> None:
+            first_bit, bit_count = offset * width, len(buffer) * width
+            packed = np.empty((first_bit % 8 + bit_count + 7) // 8, np.uint8)
+            reader.read_into(self.span.offset + first_bit // 8, packed.data)
+            bits = np.unpackbits(packed, bitorder="little")[first_bit % 8 :][:bit_count]
+            buffer[:] = bytes_of(np.packbits(bits.reshape(-1, width), axis=1, bitorder="little"))
+
+        limit = scratch.block // 8  # Unpacking takes a byte for each bit.
+        for slab in windows.slabs(window, limit):
+            part = out[windows.selector(slab, window)]
+            gather(unpack_into, c_strides(self.shape), slab, part, limit)
+
+
+def pack(blocks: Iterator[Array], width: int) -> Iterator[memoryview]:
+    """The bytes of a `PackedArray` that holds `blocks`, one after another."""
+    spare = np.empty(0, np.uint8)
+    for block in blocks:
+        column = bits_of(block).reshape(-1, 1)
+        bits = np.unpackbits(column, axis=1, count=width, bitorder="little")
+        bits = np.concatenate([spare, bits.reshape(-1)])
+        whole_bytes = len(bits) // 8 * 8
+        spare = bits[whole_bytes:]
+        yield np.packbits(bits[:whole_bytes], bitorder="little").data

@@ -1,0 +1,234 @@
+"""A zarr array as a lazy leaf."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Hashable, Iterable, Iterator
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.bits import bits_of, normalise
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.windows import Shape, Window
+from ptreecli.errors import DamageError
+from ptreecli.findings import Finding
+from ptreecli.formats.codecs import CHECKSUM_BYTES, Chunk, crc32c
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.raw import c_strides, gather
+from ptreecli.formats.scratch import Scratch, is_large
+from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
+from ptreecli.formats.zstd_frames import FrameCheck
+from ptreecli.storage.mounted import outermost
+from ptreecli.storage.store import FETCH_AGAIN, Location, Span
+
+Index = tuple[int, ...]
+
+ABSENT_ENTRY = b"\xff" * INDEX_ENTRY_BYTES
+_MOST_FAULTS = 1000  # In one array. Its metadata may claim millions of chunks.
+
+
+class ChunkedArray(ArrayLeaf):
+    """With `complete`, the writer stored every chunk, so an absent one is damage; without, it
+    reads as the fill value. `checksums` holds the CRC-32C that each chunk must end in."""
+
+    origin: Location
+
+    def __init__(
+        self,
+        folder: Location,
+        layout: Layout,
+        *,
+        complete: bool,
+        checksums: bytes | None = None,
+        stored_bytes: int | None = None,
+    ) -> None:
+        super().__init__(layout.element, layout.shape)
+        self.origin, self.layout, self.complete = folder, layout, complete
+        self.checksums, self._stored_bytes = checksums, stored_bytes
+
+    @property
+    def tile(self) -> Shape:
+        return self.layout.chunk
+
+    @property
+    def stored_bytes(self) -> int | None:
+        return self._stored_bytes
+
+    @property
+    def has_checksums(self) -> bool:
+        return self.layout.encoding.checksum
+
+    @property
+    def overhead(self) -> int:
+        return 0 if self.layout.encoding.streams else 3 * self.layout.chunk_bytes
+
+    def pins(self, window: Window, block: int) -> Iterable[Hashable]:
+        if not any(self.layout.encoding) or not is_large(self.layout.chunk_bytes, block):
+            return ()
+        return [(self.origin, index) for index in windows.cells(window, self.layout.chunk)]
+
+    def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
+        layout, strides = self.layout, _chunk_strides(self.layout.chunk, self.layout.order)
+        for index in windows.cells(window, layout.chunk):
+            cell = windows.cell_window(index, layout.chunk, self.shape)
+            part = windows.intersect(window, cell) or ()
+            target = out[windows.selector(part, window)]
+            chunk = self.chunk(index, scratch)
+            if chunk is None:
+                bits_of(target)[...] = self._fill_bits()
+                continue
+            read_into = functools.partial(scratch.read_chunk, chunk)
+            gather(read_into, strides, windows.relative(part, cell), target, scratch.block)
+            normalise(target, self.element, big_endian=layout.big_endian)
+            if all(stop == end for (_, stop), (_, end) in zip(part, cell, strict=True)):
+                scratch.release(chunk)
+
+    def scalar_bytes(self) -> bytes:
+        with Scratch() as scratch:
+            chunk, value = self.chunk((), scratch), bytearray(self.element.size)
+            if chunk is None or self.layout.big_endian or self.element.bits < 8:
+                return super().scalar_bytes()
+            scratch.decode_whole(chunk, memoryview(value))
+        return bytes(value)
+
+    def file(self, file_index: Index) -> Span | None:
+        """The file of one chunk, or of one shard."""
+        key = self.layout.key(file_index)
+        span = (self.origin / key).span()
+        if span is None and self.complete:
+            raise self._lost(key, self.origin / key)
+        return span
+
+    def chunk(self, index: Index, scratch: Scratch) -> Chunk | None:
+        """Where a chunk lies, or None where it was left out."""
+        layout = self.layout
+        if layout.shard is None:
+            span, name = self.file(index), layout.key(index)
+        else:
+            span, name = self._in_shard(index, scratch)
+        if span is None:
+            return None
+        expected = None
+        if self.checksums is not None:
+            place = windows.flat_index(index, layout.grid)
+            (expected,) = struct.unpack_from("<I", self.checksums, place * CHECKSUM_BYTES)
+        return Chunk(span, layout.encoding, layout.chunk_bytes, name, expected)
+
+    def faults(self, *, thorough: bool) -> Iterator[Finding]:
+        absent = damaged = 0
+        with Scratch() as scratch:
+            for file_index in windows.cells(windows.whole(self.shape), self.layout.file):
+                try:
+                    absent += self._check_file(file_index, scratch, thorough)
+                except DamageError as error:
+                    damaged += 1
+                    yield Finding.of(error)
+                if max(absent, damaged) >= _MOST_FAULTS:
+                    break
+        if absent:
+            count = f"{'at least ' * (absent >= _MOST_FAULTS)}{absent:,}"
+            yield Finding(
+                "warning",
+                "absent-chunks",
+                f"{count} of {math.prod(self.layout.grid):,} chunks are absent, and read as the "
+                "fill value: the writer may have left them out, or they may be lost",
+                str(self.origin),
+                hint="Compare it with a copy that you trust, if there is one.",
+            )
+
+    def _check_file(self, file_index: Index, scratch: Scratch, thorough: bool) -> int:
+        """Raise on damage; return how many of the file's chunks were left out."""
+        layout, held = self.layout, self.layout.chunks_of(file_index)
+        span = self.file(file_index)
+        if span is None:
+            return windows.volume(held)
+        if layout.shard is not None and not thorough:
+            self._check_shard_length(file_index, span)
+            return 0
+        absent = 0
+        for index in windows.cells(held, (1,) * len(held)):
+            chunk = self.chunk(index, scratch)
+            if chunk is None:
+                absent += 1
+                continue
+            chunk.check_length()
+            # Only a file of its own does not record the length that the chunk should have.
+            if thorough and layout.shard is None and outermost(self.origin) == self.origin:
+                self._check_framing(chunk, scratch)
+        return absent
+
+    def _check_framing(self, chunk: Chunk, scratch: Scratch) -> None:
+        if chunk.encoding.compression == "zstd" and not outermost(self.origin).store.remote:
+            FrameCheck(chunk).seek(scratch.reader(chunk.span.source))
+
+    def _in_shard(self, index: Index, scratch: Scratch) -> tuple[Span | None, str]:
+        counts = self.layout.chunks_per_file
+        file_index = tuple([i // n for i, n in zip(index, counts, strict=True)])
+        place = windows.flat_index(
+            tuple([i % n for i, n in zip(index, counts, strict=True)]), counts
+        )
+        name = self.layout.key(file_index) + (f"#{place}" if math.prod(counts) > 1 else "")
+        shard = scratch.remember(
+            (self.origin, file_index), lambda: self._read_shard(file_index, scratch)
+        )
+        if shard is None:
+            return None, name
+        span, table = shard
+        entry = table[place * INDEX_ENTRY_BYTES : (place + 1) * INDEX_ENTRY_BYTES]
+        if entry != ABSENT_ENTRY:
+            return span.part(*struct.unpack("<QQ", entry)), name
+        if self.complete:
+            raise self._lost(name, span.source)
+        return None, name
+
+    def _read_shard(self, file_index: Index, scratch: Scratch) -> tuple[Span, bytes] | None:
+        layout, span = self.layout, self.file(file_index)
+        if span is None:
+            return None
+        self._check_shard_length(file_index, span)
+        body = span.length - layout.index_bytes
+        table = span.part(0 if layout.index_first else body, layout.index_bytes).read()
+        stored = int.from_bytes(table[-CHECKSUM_BYTES:], "little")
+        if not layout.index_checksum or crc32c(table[:-CHECKSUM_BYTES]) == stored:
+            return span, table
+        rest = Chunk(
+            span.part(0, body), layout.encoding, layout.chunk_bytes, layout.key(file_index)
+        )
+        if layout.shard == layout.chunk and not layout.index_first:
+            # The only chunk's own length tells a short file from a long one.
+            rest.check_length()
+            self._check_framing(rest, scratch)
+        raise rest.damage("bad-index", "has a damaged index: it is cut short, extended or altered")
+
+    def _check_shard_length(self, file_index: Index, span: Span) -> None:
+        span.check()
+        layout = self.layout
+        least, exact = layout.index_bytes, False
+        if self.complete and not layout.encoding.codecs:
+            each = layout.chunk_bytes + CHECKSUM_BYTES * layout.encoding.checksum
+            least += each * windows.volume(layout.chunks_of(file_index))
+            exact = self.checksums is not None  # Other writers may leave gaps.
+        shard = Chunk(span, layout.encoding, 0, layout.key(file_index))
+        if span.length < least:
+            raise shard.damage("truncated", f"is cut short, at {span.length:,} of {least:,} bytes")
+        if exact and span.length > least:
+            raise shard.damage("trailing-bytes", f"has {span.length - least:,} trailing bytes")
+
+    def _lost(self, name: str, file: object) -> DamageError:
+        message = f"chunk {name} is missing"
+        return DamageError(message, code="missing-chunk", chunk=name, file=file, hint=FETCH_AGAIN)
+
+    def _fill_bits(self) -> Array:
+        from ptreecli.arrays.literals import fill_bytes
+
+        value = np.frombuffer(fill_bytes(self.element, self.layout.fill), self.dtype)
+        return bits_of(value).reshape(())
+
+
+@functools.lru_cache(maxsize=256)
+def _chunk_strides(chunk: Shape, order: tuple[int, ...] | None) -> Shape:
+    if order is None:
+        return c_strides(chunk)
+    stored = c_strides(tuple([chunk[axis] for axis in order]))
+    return tuple([stored[order.index(axis)] for axis in range(len(chunk))])

@@ -1,0 +1,82 @@
+"""Chooses the chunks and files of an array that is about to be written."""
+
+from __future__ import annotations
+
+import math
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.windows import Shape
+from ptreecli.formats.codecs import Codec, Encoding
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.limits import MAX_CHUNKS
+from ptreecli.formats.writer import WriteOptions
+from ptreecli.formats.zarr.array import ChunkedArray
+from ptreecli.formats.zarr.layout import Layout
+from ptreecli.units import KiB, MiB
+
+CHUNK_BYTES = 512 * KiB
+FILE_BYTES = 64 * MiB
+_MOST_CHUNKS_IN_A_FILE = 4096
+
+_ENCODINGS = {"none": Encoding((), True), "zstd": Encoding((Codec("zstd"),), True)}
+
+
+def kept_layout(
+    leaf: ArrayLeaf, options: WriteOptions, tile: Shape | None, most: int | None
+) -> Layout | None:
+    """The layout that lets the stored chunks of `leaf` be copied as they are, if there is one.
+
+    `most` is the size of the largest file that the destination takes.
+    """
+    if not isinstance(leaf, ChunkedArray) or options.chunk_size or not leaf.size:
+        return None
+    stored, compression = leaf.layout, leaf.layout.encoding.compression
+    if compression not in _ENCODINGS or options.compress not in (None, compression):
+        return None
+    if stored.big_endian or stored.order or (most and stored.chunk_bytes > most):
+        return None
+    if tile is not None and not all(map(_fits, stored.chunk, tile, leaf.shape)):
+        return None
+    shard = None if stored.shard == stored.chunk else stored.shard
+    if shard and most and math.prod(shard) * leaf.element.size > most:
+        shard = _shard(stored.grid, stored.chunk, most // stored.chunk_bytes)
+    return Layout(leaf.element, leaf.shape, stored.chunk, _ENCODINGS[compression], shard)
+
+
+def new_layout(
+    leaf: ArrayLeaf, options: WriteOptions, tile: Shape | None, most: int | None
+) -> Layout:
+    """Chunks that are contiguous within `tile` (or the array), packed into few files."""
+    region = tuple([max(extent, 1) for extent in (leaf.shape if tile is None else tile)])
+    target = min(options.chunk_size or CHUNK_BYTES, most or leaf.nbytes)
+    target = max(target, 4 * leaf.nbytes // MAX_CHUNKS)
+    slab = windows.slab_shape(region, target // leaf.element.size)
+    chunk = tuple(map(_even_step, region, slab, leaf.shape))
+    layout = Layout(leaf.element, leaf.shape, chunk, _ENCODINGS[options.compress or "none"])
+    count = (most or FILE_BYTES) // layout.chunk_bytes
+    return layout._replace(shard=_shard(layout.grid, chunk, count)) if leaf.size else layout
+
+
+def _fits(step: int, tile: int, extent: int) -> bool:
+    return tile >= extent or not tile % step
+
+
+def _even_step(extent: int, step: int, array_extent: int) -> int:
+    """About `step`, dividing `extent` if that is possible, and else with the least padding."""
+    pieces = -(-extent // step)
+    # A step that does not divide a tile makes its neighbours share chunks, so search harder.
+    reach = 2 if extent >= array_extent else 16
+    for count in range(pieces, min(pieces * reach, pieces + 4096)):
+        if not extent % count:
+            return extent // count
+    if extent < array_extent and pieces <= reach:
+        return extent
+    return -(-extent // pieces)
+
+
+def _shard(grid: Shape, chunk: Shape, count: int) -> Shape | None:
+    most = windows.slab_shape(grid, min(count, _MOST_CHUNKS_IN_A_FILE))
+    counts = [-(-n // -(-n // step)) for n, step in zip(grid, most, strict=True)]
+    if math.prod(counts) == 1:
+        return None
+    return tuple([n * extent for n, extent in zip(counts, chunk, strict=True)])

@@ -1,0 +1,186 @@
+"""Reads a zarr hierarchy: ours through its manifest, anyone else's node by node."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from ptreecli.errors import DamageError
+from ptreecli.findings import Finding
+from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.documents import malformed, parsing, read_object
+from ptreecli.formats.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
+from ptreecli.formats.native import nodes
+from ptreecli.formats.native import reader as native
+from ptreecli.formats.probe import Probe
+from ptreecli.formats.zarr.array import ChunkedArray
+from ptreecli.formats.zarr.files import owner_of
+from ptreecli.formats.zarr.layout import (
+    V2_METADATA,
+    V3_METADATA,
+    UnsupportedArrayError,
+    parse_layout,
+)
+from ptreecli.storage.mounted import outermost
+from ptreecli.storage.requests import ask_each
+from ptreecli.storage.store import FETCH_AGAIN, Location
+from ptreecli.tree.nodes import Names, Opaque
+from ptreecli.tree.paths import MAX_DEPTH, Path, natural_key
+
+_V2_GROUP, _V2_ATTRIBUTES, _V2_CONSOLIDATED = ".zgroup", ".zattrs", ".zmetadata"
+_NODE_FILES = (V3_METADATA, V2_METADATA, _V2_GROUP)
+
+
+def read(probe: Probe) -> Checkpoint:
+    return read_hierarchy(Checkpoint("zarr", outermost(probe.location)), probe.location)
+
+
+def read_database(probe: Probe) -> Checkpoint:
+    from ptreecli.storage import ocdbt
+
+    root = ocdbt.mount(probe.location)
+    if not any((root / name).span() for name in _NODE_FILES):
+        raise DamageError(
+            "the database holds no description of its tree: it is unfinished, or an Orbax "
+            "checkpoint whose _METADATA is lost",
+            code="missing-root",
+            file=probe.location,
+            hint=FETCH_AGAIN,
+        )
+    checkpoint = read_hierarchy(Checkpoint("ocdbt", probe.location), root)
+    checkpoint.owns = ocdbt.is_database_file
+    return checkpoint
+
+
+def read_hierarchy(checkpoint: Checkpoint, root: Location) -> Checkpoint:
+    file = root / V3_METADATA
+    document = read_object(file, MAX_MANIFEST_BYTES) if file.span() else {}
+    if nodes.is_ours(document):
+        native.read(checkpoint, root, document)
+    else:
+        _Hierarchy(checkpoint, root).read()
+    return checkpoint
+
+
+class _Hierarchy:
+    def __init__(self, checkpoint: Checkpoint, root: Location) -> None:
+        self._checkpoint, self._root, self._files = checkpoint, root, root.files()
+        self._documents: dict[str, dict[str, Any]] = {}
+        self._arrays: set[str] = set()
+
+    def read(self) -> None:
+        checkpoint = self._checkpoint
+        keys = [key for key in self._files if posixpath.basename(key) in _NODE_FILES]
+        check_limit("the number of nodes", len(keys), MAX_LEAVES, self._root)
+        ask_each(self._root, self._fetch, keys)
+        if any(map(nodes.is_ours, self._documents.values())):
+            raise native.rootless(self._root)
+        checkpoint.tree = Names()
+        for key in sorted(self._documents, key=lambda key: natural_key(_path_of(key))):
+            with checkpoint.noting_faults(_path_of(key)):
+                self._add(key)
+        root = next((self._documents[name] for name in _NODE_FILES if name in self._documents), {})
+        attributes = root.get("attributes")
+        if _V2_ATTRIBUTES in self._files:
+            attributes = read_object(self._root / _V2_ATTRIBUTES)
+        checkpoint.extras = Extras(attributes if isinstance(attributes, dict) else {})
+        checkpoint.details.append("v3" if V3_METADATA in self._files else "v2")
+        checkpoint.stored_bytes = sum(stamp.size for stamp in self._files.values())
+        checkpoint.owns = self._owns
+        checkpoint.findings += self._orphans()
+        checkpoint.audit = self._audit
+
+    def _fetch(self, key: str) -> None:
+        with self._checkpoint.noting_faults(_path_of(key)):
+            self._documents[key] = read_object(self._root / key, MAX_MANIFEST_BYTES)
+
+    def _add(self, key: str) -> None:
+        document, file, path = self._documents[key], self._root / key, _path_of(key)
+        check_limit("the depth of the tree", len(path), MAX_DEPTH, file)
+        folder, name = posixpath.split(key)
+        if name != V3_METADATA and posixpath.join(folder, V3_METADATA) in self._files:
+            return  # A migration to version 3 leaves the old metadata behind.
+        kind = {V2_METADATA: "array", _V2_GROUP: "group"}.get(name) or document.get("node_type")
+        node: Any = Names()
+        if kind == "array":
+            self._arrays.add(folder)
+            try:
+                layout = parse_layout(document, file)
+                node = ChunkedArray(self._root / folder, layout, complete=False)
+            except UnsupportedArrayError as error:
+                node = Opaque(error.message)
+        elif kind != "group" or document.get("zarr_format") not in (2, 3):
+            raise malformed(file, "this is neither a zarr array nor a group")
+        if not path:
+            self._checkpoint.tree = node
+            return
+        parent = self._checkpoint.tree
+        for step in path.keys[:-1]:
+            parent = parent.setdefault(step, Names()) if isinstance(parent, Names) else parent
+        if not isinstance(parent, Names):
+            raise malformed(file, "this node lies inside an array")
+        parent[path.keys[-1]] = node
+
+    def _owns(self, key: str) -> bool:
+        metadata = posixpath.basename(key) in (*_NODE_FILES, _V2_ATTRIBUTES, _V2_CONSOLIDATED)
+        return metadata or owner_of(key, self._arrays) is not None
+
+    def _orphans(self) -> Iterator[Finding]:
+        """Chunks with no metadata beside them: an array that would vanish without a word."""
+        described = {posixpath.dirname(key) for key in self._files if key.endswith(_NODE_FILES)}
+        reported: set[str] = set()
+        for key in self._files:
+            if owner_of(key, self._arrays) is not None or owner_of(key, reported) is not None:
+                continue
+            parts = key.split("/")
+            folders = ["/".join(parts[:depth]) for depth in range(len(parts))]
+            folder = next((each for each in folders if each not in described), None)
+            if folder and owner_of(key, {folder}) and not key.endswith(_NODE_FILES):
+                reported.add(folder)
+                message = "this folder holds chunks but no zarr metadata, so it is not read"
+                file = str(self._root / folder)
+                yield Finding("error", "orphan-array", message, file, hint=FETCH_AGAIN)
+
+    def _audit(self) -> Iterator[Finding]:
+        consolidated = self._consolidated()
+        if consolidated is None:
+            return
+        file, copies = consolidated
+        nodes_now = {key: each for key, each in self._documents.items() if key != V3_METADATA}
+        for key in sorted(copies.keys() | nodes_now.keys()):
+            if _essence(copies.get(key)) != _essence(nodes_now.get(key)):
+                yield Finding(
+                    "error",
+                    "stale-consolidated-metadata",
+                    f"the consolidated metadata disagrees with {key}, and zarr-python trusts it",
+                    str(file),
+                    _path_of(key),
+                    hint="If the nodes are right, run zarr.consolidate_metadata again.",
+                )
+
+    def _consolidated(self) -> tuple[Location, dict[str, Any]] | None:
+        """The file with consolidated metadata, and its copies of the nodes' documents by key."""
+        inline = self._documents.get(V3_METADATA, {}).get("consolidated_metadata")
+        file = self._root / (V3_METADATA if inline else _V2_CONSOLIDATED)
+        with parsing(file):
+            if inline:
+                return file, {f"{key}/{V3_METADATA}": v for key, v in inline["metadata"].items()}
+            if _V2_CONSOLIDATED in self._files and V3_METADATA not in self._files:
+                copies = read_object(file, MAX_MANIFEST_BYTES)["metadata"]
+                return file, {key: v for key, v in copies.items() if key.endswith(_NODE_FILES)}
+        return None
+
+
+def _path_of(key: str) -> Path:
+    return Path(*key.split("/")[:-1])
+
+
+def _essence(document: Any) -> object:
+    """What decides how a node reads, whichever way its writer spelled it."""
+    if not isinstance(document, dict) or "shape" not in document:
+        return document is not None
+    try:
+        return repr(parse_layout(document, None))
+    except (DamageError, UnsupportedArrayError) as error:
+        return error.message

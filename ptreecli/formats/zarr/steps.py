@@ -1,0 +1,261 @@
+"""The steps that write a zarr 3 array: one for each file of chunks."""
+
+from __future__ import annotations
+
+import math
+import struct
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.bits import bits_of, bytes_of
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.windows import Shape, Window
+from ptreecli.formats.codecs import CHECKSUM_BYTES, Chunk, Payload, crc32c
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.scratch import Scratch
+from ptreecli.formats.writer import Advance, Part, Session, Step, WriteOptions
+from ptreecli.formats.zarr.array import ABSENT_ENTRY, ChunkedArray, Index
+from ptreecli.formats.zarr.chunking import FILE_BYTES, kept_layout, new_layout
+from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, ZSTD_LEVEL, Layout
+from ptreecli.formats.zstd_frames import FrameCheck
+from ptreecli.storage.local import LocalStore
+from ptreecli.storage.store import Location, Sink
+from ptreecli.tree.paths import Path
+from ptreecli.units import MiB
+
+
+def database_session(folder: str, budget: int) -> Session:
+    """tensorstore takes whole values, so the budget bounds the size of each."""
+    return Session(folder, max(min(FILE_BYTES, budget // 8), MiB))
+
+
+class ArrayPlan:
+    """The layout of one array at the key `folder`, and the steps that write its chunks."""
+
+    def __init__(
+        self, path: Path, leaf: ArrayLeaf, folder: str, options: WriteOptions, session: Session
+    ) -> None:
+        tile, most = options.tiles.get(path), session.batch or None
+        kept = kept_layout(leaf, options, tile, most)
+        self.path, self.leaf = path, leaf
+        self.layout = kept or new_layout(leaf, options, tile, most)
+        self._prefix = folder if not folder or folder.endswith("/") else folder + "/"
+        self._step: type[_FileStep] = _CopyFile if kept else _EncodeFile
+        if kept and options.link and not session.batch and _can_link(leaf, kept):
+            self._step = _LinkFile
+
+    def key(self, name: str) -> str:
+        return self._prefix + name
+
+    def steps(self) -> list[Step]:
+        return [self._step(self, index) for index in self._files()]
+
+    def summarise(self, results: Iterator[Any]) -> tuple[int, bytes]:
+        """Take the results of `steps`: the bytes stored, and every chunk's checksum in C order."""
+        grid, stored = self.layout.grid, 0
+        checksums = bytearray(math.prod(grid) * CHECKSUM_BYTES)
+        for file_index in self._files():
+            size, sums = next(results)
+            stored += size
+            for index, value in zip(_indices(self.layout.chunks_of(file_index)), sums, strict=True):
+                place = windows.flat_index(index, grid)
+                struct.pack_into("<I", checksums, place * CHECKSUM_BYTES, value)
+        return stored, bytes(checksums)
+
+    def _files(self) -> Iterator[Index]:
+        return windows.cells(windows.whole(self.layout.shape), self.layout.file)
+
+
+def _can_link(leaf: ArrayLeaf, layout: Layout) -> bool:
+    assert isinstance(leaf, ChunkedArray)
+    stored = leaf.layout
+    same_index = stored.shard == layout.shard and stored.index_checksum and not stored.index_first
+    local = isinstance(leaf.origin.store, LocalStore)
+    return local and leaf.complete and stored.encoding == layout.encoding and same_index
+
+
+def _indices(window: Window) -> Iterator[Index]:
+    return windows.cells(window, (1,) * len(window))
+
+
+class _FileStep(Step):
+    def __init__(self, array: ArrayPlan, file_index: Index) -> None:
+        self._array, self._layout, self._file_index = array, array.layout, file_index
+        window = windows.cell_window(file_index, array.layout.file, array.layout.shape)
+        self.parts = (Part(array.path, array.leaf, window),)
+
+    @property
+    def writes(self) -> int:
+        count = windows.volume(self._layout.chunks_of(self._file_index))
+        return count * (self._layout.chunk_bytes + CHECKSUM_BYTES) + self._layout.index_bytes
+
+    def run(self, output: Location, scratch: Scratch, advance: Advance) -> Any:
+        with self._file(output).create() as sink:
+            file = _ChunkFile(sink, self._layout)
+            self._write_chunks(file, scratch, advance)
+            return file.finish()
+
+    @abstractmethod
+    def _write_chunks(self, file: _ChunkFile, scratch: Scratch, advance: Advance) -> None: ...
+
+    def _file(self, output: Location) -> Location:
+        return output / self._array.key(self._layout.key(self._file_index))
+
+    def _data_bytes(self, index: Index) -> int:
+        cell = windows.cell_window(index, self._layout.chunk, self._layout.shape)
+        return windows.volume(cell) * self._layout.element.size
+
+    def _padded(self, window: Window, buffer: Array, scratch: Scratch) -> Array:
+        """`window` of the leaf, with zeros where it reaches past the edge, as zarr wants."""
+        block = buffer[: windows.volume(window)].reshape(windows.extents(window))
+        inside = windows.intersect(window, windows.whole(self._layout.shape))
+        if inside != window:
+            bits_of(block)[...] = np.zeros((), bits_of(block).dtype)
+        if inside is not None:
+            self._array.leaf.fill(inside, block[windows.selector(inside, window)], scratch)
+        return block
+
+    def _pieces(self, index: Index, scratch: Scratch, advance: Advance) -> Iterator[memoryview]:
+        """The decoded bytes of one chunk, of any size."""
+        buffer, cell = self._buffer(scratch), windows.cell_window(index, self._layout.chunk)
+        for slab in windows.slabs(cell, len(buffer)):
+            yield bytes_of(self._padded(slab, buffer, scratch))
+            advance(0)
+
+    def _buffer(self, scratch: Scratch) -> Array:
+        most = min(scratch.block // self._layout.element.size, math.prod(self._layout.file))
+        return np.empty(max(most, 1), self._layout.element.numpy)
+
+
+class _EncodeFile(_FileStep):
+    def _write_chunks(self, file: _ChunkFile, scratch: Scratch, advance: Advance) -> None:
+        chunk, held = self._layout.chunk, self._layout.chunks_of(self._file_index)
+        buffer = self._buffer(scratch)
+        at_once = len(buffer) // math.prod(chunk)
+        for group in windows.slabs(held, at_once):
+            window = _scaled(group, chunk)
+            block = self._padded(window, buffer, scratch) if at_once else None
+            for index in _indices(group):
+                if block is None:
+                    file.encode(index, self._pieces(index, scratch, advance))
+                else:
+                    cell = windows.selector(windows.cell_window(index, chunk), window)
+                    file.encode(index, [bytes_of(np.asarray(bits_of(block)[cell], order="C"))])
+                advance(self._data_bytes(index))
+
+
+def _scaled(window: Window, cell: Shape) -> Window:
+    return tuple([(a * step, b * step) for (a, b), step in zip(window, cell, strict=True)])
+
+
+class _CopyFile(_FileStep):
+    action = "copy"
+
+    @property
+    def _source(self) -> ChunkedArray:
+        assert isinstance(self._array.leaf, ChunkedArray)
+        return self._array.leaf
+
+    @property
+    def writes(self) -> int:
+        same_files = self._source.layout.file == self._layout.file
+        span = self._source.file(self._file_index) if same_files else None
+        return super().writes if span is None else span.length + CHECKSUM_BYTES
+
+    def _write_chunks(self, file: _ChunkFile, scratch: Scratch, advance: Advance) -> None:
+        for index in _indices(self._layout.chunks_of(self._file_index)):
+            chunk, share = self._source.chunk(index, scratch), self._data_bytes(index)
+            if chunk is None:
+                file.encode(index, self._pieces(index, scratch, advance))
+            else:
+                share -= file.copy(index, chunk, scratch, advance)
+            advance(share)
+
+
+class _LinkFile(_CopyFile):
+    action = "link"
+
+    @property
+    def writes(self) -> int:
+        return 0
+
+    def run(self, output: Location, scratch: Scratch, advance: Advance) -> Any:
+        original = self._source.origin / self._source.layout.key(self._file_index)
+        checksums = []
+        for index in _indices(self._layout.chunks_of(self._file_index)):
+            chunk = self._source.chunk(index, scratch)
+            assert chunk is not None
+            checksums.append(_stored_checksum(chunk))
+        file = self._file(output)
+        if not (
+            isinstance(file.store, LocalStore) and file.store.link(file.key, original.identity)
+        ):
+            return super().run(output, scratch, advance)
+        advance(self.parts[0].size)
+        return original.size(), checksums
+
+
+def _stored_checksum(chunk: Chunk) -> int:
+    chunk.check_length()
+    if chunk.expected_checksum is not None:
+        return chunk.expected_checksum
+    return int.from_bytes(chunk.span.part(chunk.payload_length, CHECKSUM_BYTES).read(), "little")
+
+
+class _ChunkFile:
+    """Appends chunks, each followed by its checksum, and then a shard's index."""
+
+    def __init__(self, sink: Sink, layout: Layout) -> None:
+        self._sink, self._layout, self._counts = sink, layout, layout.chunks_per_file
+        self._table = bytearray(ABSENT_ENTRY * math.prod(self._counts))
+        self._checksums: list[int] = []
+        self._chunk_start = self._size = 0
+
+    def encode(self, index: Index, pieces: Iterable[memoryview]) -> None:
+        checksum = 0
+        for piece in self._compressed(pieces) if self._layout.encoding.codecs else pieces:
+            checksum = crc32c(piece, checksum)
+            self._write(piece)
+        self._end_chunk(index, checksum)
+
+    def copy(self, index: Index, chunk: Chunk, scratch: Scratch, advance: Advance) -> int:
+        """Append a stored chunk without decoding it. Returns the progress that it reported."""
+        payload = Payload(chunk, scratch.reader(chunk.span.source), always_sum=True)
+        unproven = chunk.encoding.codecs and not chunk.encoding.checksum
+        frames, buffer, reported = FrameCheck(chunk) if unproven else None, scratch.buffer, 0
+        while count := payload.readinto(buffer):
+            if frames:
+                frames.feed(buffer[:count])
+            self._write(buffer[:count])
+            if payload.remaining:
+                advance(count)
+                reported += count
+        self._end_chunk(index, payload.checksum)
+        return reported
+
+    def finish(self) -> tuple[int, Sequence[int]]:
+        if self._layout.shard is not None:
+            table = bytes(self._table)
+            self._write(table + struct.pack("<I", crc32c(table)))
+        return self._size, self._checksums
+
+    def _compressed(self, pieces: Iterable[memoryview]) -> Iterator[bytes]:
+        import zstandard
+
+        stream = zstandard.ZstdCompressor(ZSTD_LEVEL).compressobj(self._layout.chunk_bytes)
+        yield from map(stream.compress, pieces)
+        yield stream.flush()
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self._sink.write(data)
+        self._size += len(data)
+
+    def _end_chunk(self, index: Index, checksum: int) -> None:
+        self._write(struct.pack("<I", checksum))
+        self._checksums.append(checksum)
+        within = tuple([i % n for i, n in zip(index, self._counts, strict=True)])
+        at = windows.flat_index(within, self._counts) * INDEX_ENTRY_BYTES
+        struct.pack_into("<QQ", self._table, at, self._chunk_start, self._size - self._chunk_start)
+        self._chunk_start = self._size

@@ -1,0 +1,131 @@
+"""tensorstore's OCDBT databases. tensorstore decodes the index; we read the values ourselves."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import unquote
+
+from ptreecli.errors import DamageError, StorageError
+from ptreecli.storage.mounted import MountedStore
+from ptreecli.storage.store import InMemory, Location, Sink, Span, damaged
+
+MANIFEST = "manifest.ocdbt"
+
+_OWN_FILE = re.compile(
+    r"(ocdbt\.process_\w+/)?(manifest\.(ocdbt|[0-9a-f]{16})|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})"
+)
+
+
+def is_database_file(key: str) -> bool:
+    return bool(_OWN_FILE.fullmatch(key))
+
+
+def mount(folder: Location) -> Location:
+    """The root of the database in `folder`, as of its latest version."""
+    index = _Index(folder)
+    versions = index.manifest().get("versions") or [{}]
+    root = versions[-1].get("root", {}).get("location")
+    table: dict[str, Span] = {}
+    pending = [(b"", root)] if root else []
+    visited = set()
+    while pending:
+        prefix, reference = pending.pop()
+        if reference in visited:
+            raise _bad_index(folder, "a node is reached twice")
+        visited.add(reference)
+        for entry in index.node(reference)["entries"]:
+            if "location" in entry:
+                pending.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+                continue
+            key = (prefix + entry["key"]).decode(errors="surrogateescape")
+            if "inline_value" in entry:
+                table[key] = InMemory(entry["inline_value"], folder).span()
+            else:
+                table[key] = index.span(entry["indirect_value"])
+    return Location(MountedStore(folder, table), "")
+
+
+class _Index:
+    """Shows tensorstore one piece of the index at a time, from memory. So a database opens in any
+    store, and the file names in it pass through our checks."""
+
+    def __init__(self, folder: Location) -> None:
+        import tensorstore
+
+        self._folder, self._dump = folder, tensorstore.ocdbt.dump
+        self._memory = tensorstore.KvStore.open("memory://").result()
+        self._files: dict[str, Location] = {}
+
+    def manifest(self) -> Any:
+        return self._decode(MANIFEST, (self._folder / MANIFEST).require(), None)
+
+    def node(self, reference: str) -> Any:
+        kind, base, name, _, length = reference.split(":")
+        moved = f"{kind}:{base}:{name}:0:{length}"
+        return self._decode(unquote(base + name), self.span(reference), moved)
+
+    def span(self, reference: str) -> Span:
+        _, base, name, offset, length = reference.split(":")
+        file = self._files.get(base + name)
+        if file is None:
+            file = self._files[base + name] = self._folder / unquote(base + name)
+        return Span(file, int(offset), int(length))
+
+    def _decode(self, key: str, span: Span, node: str | None) -> Any:
+        self._memory[key] = span.read()
+        try:
+            return self._dump(self._memory, node).result()
+        except ValueError as error:
+            raise _bad_index(span.source, _reason(error)) from None
+
+
+def _bad_index(file: object, reason: str) -> DamageError:
+    return damaged("bad-metadata", f"the database index is damaged ({reason})", file)
+
+
+def _reason(error: ValueError) -> str:
+    """tensorstore's message, less its source locations and payloads."""
+    return str(error).partition(" [")[0]
+
+
+@contextmanager
+def writing(folder: Location, batch: int) -> Iterator[Location]:
+    """The root of a database to write to. Values are committed about `batch` bytes at a time,
+    because each commit leaves a file and holds its values in memory."""
+    store = _BatchStore(folder, batch)
+    yield Location(store, "")
+    store.commit()
+
+
+class _BatchStore(MountedStore):
+    def __init__(self, folder: Location, batch: int) -> None:
+        super().__init__(folder, {})
+        self._batch, self._pending, self._pending_bytes = batch, dict[str, bytes](), 0
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Sink]:
+
+        value = io.BytesIO()
+        yield value
+        self._pending[key] = value.getvalue()
+        self._pending_bytes += value.tell()
+        if self._pending_bytes >= self._batch:
+            self.commit()
+
+    def commit(self) -> None:
+        import tensorstore
+
+        base = self.container.store.kvstore_spec(self.container.key)
+        spec = {"driver": "ocdbt", "base": base, "config": {"max_inline_value_bytes": 1024}}
+        try:
+            with tensorstore.Transaction(atomic=True) as transaction:
+                database = tensorstore.KvStore.open(spec, transaction=transaction).result()
+                while self._pending:
+                    database.write(*self._pending.popitem()).result()
+        except ValueError as error:
+            raise StorageError(f"cannot write: {_reason(error)}", file=self.container) from None
+        self._pending_bytes = 0

@@ -1,0 +1,263 @@
+"""What every kind of storage offers, and the two ways to point into one: locations and spans."""
+
+from __future__ import annotations
+
+import posixpath
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ptreecli.errors import DamageError, StorageError
+
+if TYPE_CHECKING:
+    from ptreecli.storage.staging import Staging
+
+FETCH_AGAIN = "Copy or download the checkpoint again."
+
+
+class Stamp(NamedTuple):
+    """A file's size, and a value that changes whenever its content does."""
+
+    size: int
+    version: str
+
+
+class Reader(Protocol):
+    """An open file, for one thread."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer`, or raise."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object:
+        """Append all of `data`, which the caller may then reuse."""
+
+
+class Source(Protocol):
+    """Anything that holds bytes at offsets. `str()` names it in messages."""
+
+    def size(self) -> int | None: ...
+
+    def open(self) -> Reader: ...
+
+
+class Store(ABC):
+    """Files under `/`-separated keys. It remembers the stamp of each file that it was asked about,
+    so that it asks once, and can tell later whether an input has changed."""
+
+    remote = False  # Requests are slow: make few, and many at once.
+    write_buffer = 0  # The memory that one open sink takes.
+
+    def __init__(self) -> None:
+        self.seen: dict[str, Stamp] = {}
+        self._listed: set[str] = set()
+
+    @abstractmethod
+    def describe(self, key: str) -> str:
+        """The key as messages show it."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Stamp | None:
+        """The present stamp of a file; None for a folder or for nothing."""
+
+    @abstractmethod
+    def entries(self, key: str) -> dict[str, bool] | None:
+        """The names in a folder, each with whether it is a folder too. None if it is no folder."""
+
+    @abstractmethod
+    def scan(self, key: str) -> dict[str, Stamp]:
+        """All files below a folder, by their keys relative to it."""
+
+    @abstractmethod
+    def open(self, key: str) -> Reader: ...
+
+    def create(self, key: str) -> AbstractContextManager[Sink]:
+        """Write a whole file. Doing so twice with the same bytes, even at once, is harmless."""
+        raise StorageError("cannot be written", file=self.describe(key))
+
+    def stage(self, key: str) -> Staging:
+        """Prepare to publish a checkpoint at `key`."""
+        raise StorageError("cannot be written", file=self.describe(key))
+
+    def kvstore_spec(self, key: str) -> dict[str, Any]:
+        """The folder `key` as tensorstore names it."""
+        raise StorageError("cannot hold a database", file=self.describe(key))
+
+    def identity(self, key: str) -> str:
+        """One spelling for all the names of a file or folder."""
+        return self.describe(key)
+
+    def join(self, key: str, name: str) -> str:
+        """The key of `name` in a folder. Names come from untrusted files."""
+        if "\0" in name or name.startswith("/") or ".." in name.split("/"):
+            raise DamageError(
+                f"names {name!r}, which lies outside its folder",
+                code="unsafe-name",
+                file=self.describe(key),
+                hint="Do not trust this checkpoint.",
+            )
+        return posixpath.join(key, name) if name else key
+
+    def stamp(self, key: str) -> Stamp | None:
+        """The stamp that a file had when it was first seen."""
+        stamp = self.seen.get(key)
+        if stamp or any(key.startswith(folder) for folder in self._listed):
+            return stamp
+        if stamp := self.stat(key):
+            self.seen[key] = stamp
+        return stamp
+
+    def files(self, key: str) -> dict[str, Stamp]:
+        """`scan`, which also answers later questions about files in that folder."""
+        found, folder = self.scan(key), posixpath.join(key, "")
+        for name, stamp in found.items():
+            self.seen.setdefault(folder + name, stamp)
+        if self.remote:
+            self._listed.add(folder)
+        return found
+
+    def span(self, key: str) -> Span | None:
+        stamp = self.stamp(key)
+        return None if stamp is None else Span(Location(self, key), 0, stamp.size)
+
+    def check_unchanged(self) -> None:
+        """Raise if a file is no longer as it was first seen."""
+        for key, stamp in list(self.seen.items()):
+            if self.stat(key) != stamp:
+                raise changed(self.describe(key))
+
+
+class Location(NamedTuple):
+    """A file or a folder in a store, whether or not it exists."""
+
+    store: Store
+    key: str
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(self.store, self.store.join(self.key, name))
+
+    def __str__(self) -> str:
+        return self.store.describe(self.key)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.key)
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.store, posixpath.dirname(self.key))
+
+    @property
+    def identity(self) -> str:
+        return self.store.identity(self.key)
+
+    def size(self) -> int | None:
+        stamp = self.store.stamp(self.key)
+        return None if stamp is None else stamp.size
+
+    def entries(self) -> dict[str, bool] | None:
+        return self.store.entries(self.key)
+
+    def files(self) -> dict[str, Stamp]:
+        return self.store.files(self.key)
+
+    def span(self) -> Span | None:
+        """Where this file's bytes lie, which in a database or an archive is in another file."""
+        return self.store.span(self.key)
+
+    def require(self) -> Span:
+        span = self.span()
+        if span is None:
+            raise missing(self)
+        return span
+
+    def open(self) -> Reader:
+        return self.store.open(self.key)
+
+    def create(self) -> AbstractContextManager[Sink]:
+        return self.store.create(self.key)
+
+    def write(self, data: bytes) -> None:
+        with self.create() as sink:
+            sink.write(data)
+
+
+class Span(NamedTuple):
+    """A range of bytes."""
+
+    source: Source
+    offset: int
+    length: int
+
+    def part(self, offset: int, length: int) -> Span:
+        if offset < 0 or length < 0 or offset + length > self.length:
+            raise truncated(self.source, self.offset + self.length, self.offset + offset + length)
+        return Span(self.source, self.offset + offset, length)
+
+    def check(self) -> None:
+        """Raise unless the file is there and long enough."""
+        size = self.source.size()
+        if size is None:
+            raise missing(self.source)
+        if size < self.offset + self.length:
+            raise truncated(self.source, size, self.offset + self.length)
+
+    def read(self) -> bytes:
+        self.check()
+        buffer = bytearray(self.length)
+        with closing(self.source.open()) as reader:
+            reader.read_into(self.offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+class InMemory:
+    """Bytes at hand, as a source and as its own reader."""
+
+    __slots__ = ("_name", "data")
+
+    def __init__(self, data: bytes | bytearray, name: object) -> None:
+        self.data, self._name = data, name
+
+    def __str__(self) -> str:
+        return str(self._name)
+
+    def size(self) -> int:
+        return len(self.data)
+
+    def span(self) -> Span:
+        return Span(self, 0, len(self.data))
+
+    def open(self) -> InMemory:
+        return self
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+    def close(self) -> None:
+        pass
+
+
+def damaged(code: str, message: str, file: object, path: Any = None) -> DamageError:
+    """Damage that only another copy can mend."""
+    return DamageError(message, code=code, file=file, path=path, hint=FETCH_AGAIN)
+
+
+def missing(file: object) -> DamageError:
+    return damaged("missing-file", "the file is missing", file)
+
+
+def truncated(file: object, size: int, needed: int) -> DamageError:
+    message = f"the file is cut short: it has {size:,} bytes, and needs at least {needed:,}"
+    return damaged("truncated", message, file)
+
+
+def trailing(file: object, count: int) -> DamageError:
+    return damaged("trailing-bytes", f"{count:,} trailing bytes follow the data", file)
+
+
+def changed(file: object) -> StorageError:
+    hint = "Wait until whatever writes it has finished, and try again."
+    return StorageError("the file changed while it was being read", file=file, hint=hint)

@@ -1,0 +1,66 @@
+"""Flushing and swapping folders, with the Linux calls that Python does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP)
+
+# One syncfs beats many fsyncs, but it also waits for what other programs have written.
+_SYNCFS_FROM = 256
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths atomically. False where the system or the file system cannot."""
+    if not hasattr(_libc, "renameat2"):
+        return False
+    paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return _succeeded(_libc.renameat2(*paths, _RENAME_EXCHANGE))
+
+
+def flush(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def flush_tree(root: str) -> None:
+    """Put a file, or a folder and all in it, on the disk."""
+    paths = [root]
+    tried_syncfs = False
+    for folder, subfolders, names in os.walk(root):
+        paths += [os.path.join(folder, name) for name in subfolders + names]
+        if len(paths) >= _SYNCFS_FROM and not tried_syncfs:
+            if _syncfs(root):
+                return
+            tried_syncfs = True
+    for path in reversed(paths):
+        if not os.path.islink(path) and (os.path.isfile(path) or os.path.isdir(path)):
+            flush(path)
+
+
+def _syncfs(folder: str) -> bool:
+    if not hasattr(_libc, "syncfs"):
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return _succeeded(_libc.syncfs(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def _succeeded(status: int) -> bool:
+    code = ctypes.get_errno()
+    if status and code not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code))
+    return not status
