@@ -1,0 +1,75 @@
+"""The checkpoints that the suites work on: random normal weights in a transformer's shapes.
+
+Each is made once, in a process of its own, by the library that owns its format.
+"""
+
+import subprocess
+import sys
+
+from benchmarks.harness import PTREE
+
+WIDTH = 1024
+LAYERS_PER_GIB = 16
+
+
+def transformer(gib=1, seed=0):
+    """81 float32 arrays for each GiB."""
+    import numpy as np
+
+    random = np.random.default_rng(seed)
+    shapes = {
+        "qkv": (WIDTH, 3 * WIDTH),
+        "out": (WIDTH, WIDTH),
+        "up": (WIDTH, 4 * WIDTH),
+        "down": (4 * WIDTH, WIDTH),
+        "norm": (WIDTH,),
+    }
+
+    def weights(shape):
+        return random.standard_normal(shape, np.float32)
+
+    layers = {
+        str(n): {name: weights(shape) for name, shape in shapes.items()}
+        for n in range(LAYERS_PER_GIB * gib)
+    }
+    return {"embed": weights((64 * WIDTH * gib, WIDTH)), "layers": layers}
+
+
+def flattened(tree, prefix=""):
+    if not isinstance(tree, dict):
+        return {prefix[:-1]: tree}
+    return {n: a for key, t in tree.items() for n, a in flattened(t, f"{prefix}{key}.").items()}
+
+
+def save_orbax(path, tree):
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+
+
+def made(path, code):
+    """`path`, after running `code` if it is not there yet. The code sees this module's names."""
+    if not path.exists():
+        script = f"from benchmarks.inputs import *\npath = {str(path)!r}\n{code}"
+        subprocess.run([sys.executable, "-c", script], check=True)
+    return path
+
+
+def orbax(bench, gib=1, root="params"):
+    tree = f"{{{root!r}: transformer({gib}, seed={len(root)})}}"
+    return made(bench.folder / f"orbax-{root}-{gib}", f"save_orbax(path, {tree})")
+
+
+def safetensors(bench, gib=1):
+    code = (
+        f"from safetensors.numpy import save_file; save_file(flattened(transformer({gib})), path)"
+    )
+    return made(bench.folder / f"model-{gib}.safetensors", code)
+
+
+def native(bench, gib=1):
+    path = bench.folder / f"model-{gib}.zarr"
+    if not path.exists():
+        subprocess.run([PTREE, "convert", "-q", safetensors(bench, gib), path], check=True)
+    return path
