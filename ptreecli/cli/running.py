@@ -29,6 +29,7 @@ running_options = bundle(
         "--jobs", "-j", type=click.IntRange(1), metavar="N", help="How many tasks run at once."
     ),
 )
+scheduler_options = bundle()
 
 
 def executor_of(options: dict[str, Any], locations: Iterable[object]) -> Executor:

@@ -12,7 +12,8 @@ from ptreecli.cli import terminal
 from ptreecli.cli.editing import editing_options, edits_of, report_edits
 from ptreecli.cli.options import bundle, output_options, size
 from ptreecli.cli.reading import reading_options
-from ptreecli.cli.running import executor_of, running_options
+from ptreecli.cli.running import executor_of, running_options, scheduler_options
+from ptreecli.cli.sharding import sharding_options, tiles_of
 from ptreecli.units import format_size, plural
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ writing_options = bundle(
     click.option(
         "--max-shard-size", type=size, metavar="SIZE", help="Split safetensors into such files."
     ),
+    sharding_options,
     running_options,
+    click.option("--resume", is_flag=True, help="Go on from where an interrupted run stopped."),
+    scheduler_options,
     output_options,
 )
 
@@ -57,8 +61,10 @@ def edit_and_write(
 
     started = time.monotonic()
     edited = apply_edits(tree, extras, edits_of(options))
-    settings = ("force", "dry_run", "link", "compress", "chunk_size", "max_shard_size")
-    output = Output(*destination, **{name: options[name] for name in settings})
+    settings = ("force", "dry_run", "resume", "link", "compress", "chunk_size", "max_shard_size")
+    output = Output(
+        *destination, tiles=tiles_of(options), **{name: options[name] for name in settings}
+    )
     executor = executor_of(options, [destination[0], *[each.location for each in inputs]])
     written = write(edited.tree, edited.extras, output, executor, inputs)
     fields = written.to_json() | edited.to_json()

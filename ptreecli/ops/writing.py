@@ -31,6 +31,7 @@ class Output(NamedTuple):
     format: str | None = None
     force: bool = False
     dry_run: bool = False
+    resume: bool = False
     link: bool = False
     compress: str | None = None
     chunk_size: int | None = None
