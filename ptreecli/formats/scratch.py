@@ -48,6 +48,7 @@ class Scratch:
         self._let_go: set[Chunk] = set()
         self._spilled: dict[object, Reader] = {}
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
+        self._seen: set[Hashable] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -96,6 +97,12 @@ class Scratch:
         self._remembered.move_to_end(key)
         value: T = self._remembered[key]
         return value
+
+    def is_new(self, key: Hashable) -> bool:
+        """True the first time that `key` is given."""
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
 
     def spilled(self, key: object, pieces: Callable[[], Iterable[memoryview]]) -> Reader:
         """The joined `pieces` on disk, written when `key` is first asked for."""

@@ -1,0 +1,124 @@
+"""The lazy transpose."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.bits import bits_of, bytes_of
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.windows import Shape, Window
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.raw import c_strides, gather
+from ptreecli.formats.scratch import Scratch
+from ptreecli.storage.store import Reader
+from ptreecli.units import KiB
+
+_MOST_PASSES = 4  # Over the source. Beyond this, a detour through the disk is faster.
+_SMALL_MATRIX = 32 * KiB
+
+
+class TransposedArray(ArrayLeaf):
+    """Axis `i` is axis `axes[i]` of `source`, as in numpy.
+
+    Leading axes that stay in place number independent *matrices*, of any rank. Where a window is
+    scattered thinly over its matrix, that matrix is read once in its own order and spilled as
+    transposed tiles, from which this and all later windows are gathered.
+    """
+
+    def __init__(self, source: ArrayLeaf, axes: Sequence[int]) -> None:
+        super().__init__(source.element, tuple([source.shape[axis] for axis in axes]))
+        self.inputs, self._fixed, self.axes = (source,), source.fixed, tuple(axes)
+        self._leading = next((i for i, axis in enumerate(axes) if i != axis), len(axes))
+
+    def pins(self, window: Window, block: int) -> Iterable[Hashable]:
+        source, inner = self.inputs[0], self._inner(window)
+        matrices = self._matrices(inner)
+        if inner == matrices or self._is_small(block):
+            return source.pins(inner, block)
+        own = [(self, index) for index in windows.cells(inner, self._matrix)]
+        return [*own, *source.pins(matrices, block)]
+
+    def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
+        inner = self._inner(window)
+        # A sweep asks for about a block at a time. Anything else may well be the only read.
+        sweeping = scratch.block // 4 <= out.nbytes <= scratch.block
+        if self._is_cheap(inner, scratch.block) or (scratch.is_new(self) and not sweeping):
+            self._fill_directly(inner, out, scratch)
+            return
+        for index in windows.cells(inner, self._matrix):
+            matrix = windows.cell_window(index, self._matrix)
+            tiles = functools.partial(self._transposed_tiles, matrix, scratch)
+            self._gather(scratch.spilled((self, index), tiles), matrix, inner, out, scratch)
+
+    @property
+    def _matrix(self) -> Shape:
+        trailing = self.inputs[0].shape[self._leading :]
+        return (1,) * self._leading + tuple([max(extent, 1) for extent in trailing])
+
+    def _matrices(self, inner: Window) -> Window:
+        """The whole matrices that a window of the source touches."""
+        return inner[: self._leading] + windows.whole(self.inputs[0].shape)[self._leading :]
+
+    def _inner(self, window: Window) -> Window:
+        return tuple([window[self.axes.index(axis)] for axis in range(len(window))])
+
+    def _outer(self, inner: Window) -> Window:
+        return tuple([inner[axis] for axis in self.axes])
+
+    def _is_small(self, block: int) -> bool:
+        return math.prod(self._matrix) * self.element.size <= min(block, _SMALL_MATRIX)
+
+    def _is_cheap(self, inner: Window, block: int) -> bool:
+        """Whether a window of the source is dense in its matrices, or made of long runs."""
+        part, shape = inner[self._leading :], self._matrix[self._leading :]
+        start, stop = windows.flat_range(part, shape)
+        if self._is_small(block) or stop - start <= _MOST_PASSES * windows.volume(part):
+            return True
+        run = self.element.size
+        for taken, extent in zip(reversed(windows.extents(part)), reversed(shape), strict=True):
+            run *= taken
+            if taken < extent:
+                break
+        return run >= max(block // _MOST_PASSES, _SMALL_MATRIX)
+
+    def _fill_directly(self, inner: Window, out: Array, scratch: Scratch) -> None:
+        target = bits_of(out).transpose(np.argsort(self.axes))
+        for slab, block in self.inputs[0].blocks(inner, scratch):
+            target[windows.selector(slab, inner)] = bits_of(block)
+
+    def _tile(self, scratch: Scratch) -> Shape:
+        """The larger the tiles, the fewer and longer the reads that gather a window."""
+        most = max(scratch.allowance // 8, scratch.block)
+        return windows.slab_shape(self._matrix, most // self.element.size)
+
+    def _transposed_tiles(self, matrix: Window, scratch: Scratch) -> Iterator[memoryview]:
+        buffer = np.empty(math.prod(self._tile(scratch)), self.dtype)
+        for tile in windows.slabs(matrix, len(buffer)):
+            out = buffer[: windows.volume(tile)].reshape(windows.extents(self._outer(tile)))
+            self._fill_directly(tile, out, scratch)
+            yield bytes_of(out)
+
+    def _gather(
+        self, spilled: Reader, matrix: Window, inner: Window, out: Array, scratch: Scratch
+    ) -> None:
+        cell, shape = self._tile(scratch), self._matrix
+        wanted = windows.relative(inner, matrix)
+        inside = windows.intersect(wanted, windows.whole(shape)) or ()
+        for index in windows.cells(inside, cell):
+            tile = windows.cell_window(index, cell, shape)
+            part = windows.intersect(tile, inside) or ()
+            start = windows.flat_range(tile, shape)[0] * self.element.size
+            gather(
+                functools.partial(_read_from, spilled, start),
+                c_strides(windows.extents(self._outer(tile))),
+                self._outer(windows.relative(part, tile)),
+                out[windows.selector(self._outer(part), self._outer(wanted))],
+                scratch.block,
+            )
+
+
+def _read_from(reader: Reader, start: int, offset: int, buffer: memoryview) -> None:
+    reader.read_into(start + offset, buffer)
