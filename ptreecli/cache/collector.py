@@ -87,9 +87,10 @@ def collect(
             else:
                 break
             if not is_spared(entry) and remover.remove(entry, reason):
-                graphs = companions.get(entry.name, ())
-                size -= entry.size + sum(g.size for g in graphs if remover.remove(g, reason))
+                size -= entry.size
                 count -= entry.kind != "temp"
+                for graph in companions.get(entry.name, ()):
+                    size -= graph.size if remover.remove(graph, reason) else 0
 
     freed = sum(removal.bytes for removal in remover.removed)
     within_limits = size <= size_limit and count <= count_limit
@@ -130,7 +131,8 @@ def _writer_lives(name: str) -> bool:
 
 def _pair_graphs_with_tapes(entries: list[Entry]) -> tuple[list[Entry], dict[str, list[Entry]]]:
     """Sets aside the graphs that we keep for a tape: they stay and go with it."""
-    tapes = {entry.name for entry in entries if entry.kind == "tape"}
+    kept_for = {f"{entry.name[:64]}.bin" for entry in entries if entry.kind == "kept_graph"}
+    tapes = kept_for.intersection(entry.name for entry in entries) if kept_for else ()
     others, companions = [], defaultdict(list)
     for entry in entries:
         if entry.kind == "kept_graph" and (tape := f"{entry.name[:64]}.bin") in tapes:

@@ -67,13 +67,14 @@ class Graph:
     def weights(self, theta: ArrayLike | None = None) -> Array:
         """The weight of each edge at the parameters `theta`, which default to ones."""
         theta = vector(theta, self.param_length, "theta", "parameter")
-        if self._weight_mode not in ("linear", "log") or self._coefficients.shape[1] > len(theta):
+        mode = "callback" if self._coefficients.shape[1] > len(theta) else self._weight_mode
+        if mode not in ("linear", "log"):
             raise UsageError(
-                "this graph's weights come from a callback, which its JSON does not hold",
+                f"cannot compute weights of the mode {mode!r}, only 'linear' and 'log' ones",
                 file=self._source,
                 hint="Compute them in Python, and pass them to Tape.bind(weights=...).",
             )
-        is_log = self._weight_mode == "log"
+        is_log = mode == "log"
         total = np.zeros(len(self._coefficients))
         with np.errstate(all="ignore"):
             # Term by term, since a matrix product would round differently from phasic.

@@ -119,7 +119,7 @@ def _parse(fields: Mapping[str, Any], file: str | None) -> Graph:
         states=states.astype(np.int32),
         param_length=param_length,
         is_parameterised=order < len(varying),
-        coefficients=varying[:, 2:],
+        coefficients=np.asfortranarray(varying[:, 2:]),
         fixed_weights=fixed[:, 2],
         weight_mode=weight_mode,
         doubt=doubt,

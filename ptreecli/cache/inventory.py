@@ -6,6 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ptreecli.cache.errors import TapeError
@@ -36,6 +37,7 @@ _PATTERNS = {
 }
 TAPE_KINDS = ("tape", "component")
 _SHORTEST_PREFIX = 6
+_PROBING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 State = Literal["ok", "damaged", "other-version", "unreadable"]
 
@@ -50,11 +52,16 @@ class Entry(NamedTuple):
     used: float
     modified: float
     inode: int
-    state: State = "ok"
-    revision: int | None = None
+    state: State
+    revision: int | None
 
     def path(self, root: str) -> str:
-        return os.path.join(root, self.folder, self.name)
+        return _prefix(root, self.folder) + self.name
+
+
+@lru_cache(maxsize=64)
+def _prefix(root: str, folder: str) -> str:
+    return os.path.join(root, folder, "")
 
 
 class Inventory(NamedTuple):
@@ -89,7 +96,8 @@ def open_folder(root: str, folder: str) -> int | None:
 
 
 def _scan_folder(root: str, folder: str, descriptor: int, headers: bool, found: Inventory) -> None:
-    classify = _PATTERNS[folder].fullmatch
+    classify, add = _PATTERNS[folder].fullmatch, found.entries.append
+    look = _probe if headers else _status
     with os.scandir(descriptor) as listing:
         for item in listing:
             name = item.name
@@ -99,15 +107,13 @@ def _scan_folder(root: str, folder: str, descriptor: int, headers: bool, found: 
                     found.foreign.append(os.path.join(root, folder, name))
                 continue
             try:
-                status, *verdict = (
-                    _probe(name, descriptor) if headers else _status(name, descriptor)
-                )
+                status, state, revision = look(name, descriptor)
             except FileNotFoundError:
                 continue
-            modified = status.st_mtime
-            used = max(status.st_atime, modified)
-            facts = folder, name, match.lastgroup, status.st_size, used, modified, status.st_ino
-            found.entries.append(Entry._make((*facts, *verdict)))
+            kind, size, inode = str(match.lastgroup), status.st_size, status.st_ino
+            accessed, modified = status.st_atime, status.st_mtime
+            used = accessed if accessed > modified else modified
+            add(Entry(folder, name, kind, size, used, modified, inode, state, revision))
 
 
 _Probe = tuple[os.stat_result, State, int | None]
@@ -120,7 +126,7 @@ def _status(name: str, folder: int, state: State = "ok") -> _Probe:
 def _probe(name: str, folder: int) -> _Probe:
     """Status and header come from one descriptor, as a writer may swap the file at any time."""
     try:
-        file = open_unseen(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        file = open_unseen(name, _PROBING, dir_fd=folder)
         try:
             status = os.fstat(file)
             start = os.read(file, LONGEST_HEADER)

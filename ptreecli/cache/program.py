@@ -110,11 +110,11 @@ class Program:
         usage = self.usage
         return 1 + int(max(usage.rows.max(), usage.cols.max())) if len(usage.rows) else 0
 
-    @property
+    @cached_property
     def is_external(self) -> Array:
         return np.asarray(self.inputs["kind"] == EXTERNAL)
 
-    @property
+    @cached_property
     def table_length(self) -> int:
         """How many external values a binding needs."""
         indices = self.inputs["vertex"][self.is_external]

@@ -47,9 +47,12 @@ class Tape:
     ) -> None:
         self.graph, self.file = graph, file
         self._open_program: Program | None = program
-        self._edges = edges_read(program, graph._topology)
         self._external = external
-        self._external_values()
+        needed = len(self._external_values())
+        # Where each input is in the graph's weights, followed by the external values.
+        self._sources = np.empty(len(program.inputs), dtype=np.intp)
+        self._sources[~program.is_external] = edges_read(program, graph._topology)
+        self._sources[program.is_external] = graph._topology.edges + np.arange(needed)
 
     def __len__(self) -> int:
         """The number of commands."""
@@ -71,9 +74,7 @@ class Tape:
         if len(negative := np.flatnonzero(weights < 0)):
             edge = f"{topology.sources[negative[0]]} -> {topology.targets[negative[0]]}"
             raise UsageError(f"the edge {edge} gets the negative weight {weights[negative[0]]}")
-        inputs, is_external = np.empty(len(program.inputs)), program.is_external
-        inputs[~is_external], inputs[is_external] = weights[self._edges], self._external_values()
-        return run(program, inputs)
+        return run(program, np.concatenate((weights, self._external_values()))[self._sources])
 
     def save(
         self,

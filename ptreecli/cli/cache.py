@@ -150,10 +150,16 @@ def validate(
 @cache.command()
 @click.option("--max-size", type=size, metavar="SIZE", help="Evict down to this size, e.g. 10G.")
 @click.option(
-    "--max-age", type=duration, metavar="AGE", help="Evict what is unused for, e.g., 30d."
+    "--max-age", type=duration, metavar="AGE", help="Evict what lay unused longer, e.g. 30d."
 )
 @click.option("--max-entries", type=click.IntRange(0), metavar="N", help="Evict down to N entries.")
-@click.option("--min-age", type=duration, default="0", metavar="AGE", help="Spare all used since.")
+@click.option(
+    "--min-age",
+    type=duration,
+    default="0",
+    metavar="AGE",
+    help="Spare what was used within, e.g. 1d.",
+)
 @click.option("--verify", is_flag=True, help="Also remove the tapes that `validate` rejects.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @root_option
