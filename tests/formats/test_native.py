@@ -1,0 +1,132 @@
+"""The native format: other libraries read it, and every tree comes back as it went in."""
+
+import json
+import subprocess
+import sys
+from importlib import metadata
+
+import numpy as np
+import pytest
+import tensorstore as ts
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ptreecli as pt
+from ptreecli.arrays.dtypes import ELEMENT_TYPES
+from ptreecli.errors import DamageError, FormatError
+from tests.support import ORBAX, assert_same, normal, random_array, saved
+
+EVERY_DTYPE = {e.name: random_array((5, 6), e.name) for e in ELEMENT_TYPES}
+NOT_IN_TENSORSTORE = {"uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3"}
+SHAPES = {
+    "scalar": normal(()),
+    "empty": normal((0, 4)),
+    "uneven": normal((1031, 257)),
+    "long": normal((300_007,)),
+}
+
+
+def read_with_tensorstore(folder, format, key):
+    files = {"driver": "file", "path": f"{folder}/"}
+    kvstore = {"driver": "ocdbt", "base": files} if format == "ocdbt" else files
+    spec = {"driver": "zarr3", "kvstore": kvstore, "path": key, "fill_missing_data_reads": False}
+    return ts.open(spec).result().read().result()
+
+
+@pytest.mark.parametrize("format", ["zarr", "ocdbt"])
+@pytest.mark.parametrize("options", [[], ["--compress", "zstd", "--chunk-size", "20KiB"]])
+def test_tensorstore_reads_it(ptree, tmp_path, format, options):
+    tree, out = {"group": EVERY_DTYPE | SHAPES}, tmp_path / f"out.{format}"
+    ptree("convert", saved(tmp_path / "in.zarr", tree), out, *options)
+    assert_same(pt.load(out), tree)
+    for name in tree["group"].keys() - NOT_IN_TENSORSTORE:
+        assert_same(read_with_tensorstore(out, format, f"group/{name}"), tree["group"][name])
+
+
+@pytest.mark.parametrize("options", [[], ["--compress", "zstd", "--chunk-size", "20KiB"]])
+def test_zarr_python_reads_it(ptree, tmp_path, options):
+    pt.register_zarr_dtypes()
+    tree = {"group": EVERY_DTYPE | SHAPES}
+    ptree("convert", saved(tmp_path / "in.zarr", tree), tmp_path / "out.zarr", *options)
+    group = zarr.open_group(tmp_path / "out.zarr", mode="r")["group"]
+    assert_same({name: np.asarray(array[...]) for name, array in group.arrays()}, tree["group"])
+
+
+def test_zarr_python_reads_chunks_copied_from_orbax(ptree, tmp_path):
+    """In a process that never imports ptree: the bfloat16 array does not hide the others."""
+    ptree("convert", ORBAX / "sharded_8dev", tmp_path / "out.zarr")
+    code = "import sys, zarr; sys.stdout.buffer.write(zarr.open(sys.argv[1])['both'][:].tobytes())"
+    read = subprocess.check_output([sys.executable, "-c", code, tmp_path / "out.zarr"])
+    assert read == pt.load(ORBAX / "sharded_8dev")["both"].tobytes()
+
+
+def test_small_types_are_declared_as_entry_points():
+    points = metadata.distribution("ptreecli").entry_points.select(group="zarr.data_type")
+    declared = {point.load()().to_native_dtype().name for point in points}
+    assert declared == {element.name for element in ELEMENT_TYPES if not element.in_numpy}
+
+
+AWKWARD = ["", "/", "..", ".", "__x", "zarr.json", "a", "A", "é", "e\u0301", "%", "%41", "x" * 300]
+keys = st.sampled_from([*AWKWARD, "c", "0", "a.b", "x.__lock", "\0", "\udc80"]) | st.text(
+    max_size=4
+)
+scalars = st.one_of(
+    st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=5), st.binary(max_size=5)
+)
+arrays = st.builds(
+    random_array,
+    st.lists(st.integers(0, 3), max_size=3).map(tuple),
+    st.sampled_from([element.name for element in ELEMENT_TYPES]),
+)
+trees = st.recursive(
+    scalars | arrays,
+    lambda parts: st.one_of(
+        st.lists(parts, max_size=3),
+        st.lists(parts, max_size=3).map(tuple),
+        st.dictionaries(keys | st.integers(0, 2), parts, max_size=4),
+    ),
+    max_leaves=8,
+)
+
+
+@given(tree=trees, format=st.sampled_from(["zarr", "ocdbt"]))
+def test_any_tree_comes_back(ptree, tmp_path_factory, tree, format):
+    path = saved(tmp_path_factory.mktemp("tree") / "out", tree, format=format)
+    assert_same(pt.load(path), tree)
+    assert not list(pt.open(path).audit())
+
+
+def test_awkward_keys_are_valid_zarr_nodes(tmp_path):
+    path = saved(tmp_path / "out", {key: np.int32([n]) for n, key in enumerate(AWKWARD)})
+    found = dict(zarr.open_group(path, mode="r").arrays())
+    assert sorted(int(array[0]) for array in found.values()) == list(range(len(AWKWARD)))
+    assert len({name.casefold() for name in found}) == len(AWKWARD)
+
+
+def test_new_arrays_are_few_files_of_small_chunks(tmp_path):
+    path = saved(tmp_path / "out", {"w": np.zeros((3000, 1000), np.float32)})
+    array = zarr.open_array(path / "w", mode="r")
+    assert array.shards == (3000, 1000) and array.chunks == (125, 1000)
+    assert (path / "w/c/0/0").stat().st_size < 1.001 * array.nbytes  # Zeros are stored too.
+
+
+def test_a_database_is_a_handful_of_files(tmp_path):
+    path = saved(tmp_path / "out.ocdbt", {str(n): normal((300,), n) for n in range(400)})
+    assert len([file for file in path.rglob("*") if file.is_file()]) < 10
+
+
+def test_swapped_chunks_are_found_even_by_a_small_read(tmp_path):
+    path = saved(tmp_path / "out", {"a": normal((4, 4), 1), "b": normal((4, 4), 2)})
+    (path / "a/c/0/0").write_bytes((path / "b/c/0/0").read_bytes())
+    with pytest.raises(DamageError, match="swapped or stale"):
+        pt.open(path)["a"][0]
+
+
+def test_a_higher_version_says_to_upgrade(tmp_path):
+    root = saved(tmp_path / "out", {"a": 1}) / "zarr.json"
+    document = json.loads(root.read_text())
+    document["attributes"]["ptree"]["version"] = 2
+    root.write_text(json.dumps(document))
+    with pytest.raises(FormatError, match="Upgrade"):
+        pt.open(root.parent)
