@@ -12,7 +12,7 @@ from ptreecli.cli.columns import Column, print_columns, styled
 from ptreecli.cli.terminal import printable
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.leaf import ArrayLeaf, arrays_of
-from ptreecli.ops.outline import Outline, number_ranges, outline
+from ptreecli.ops.outline import Outline, outline
 from ptreecli.storage.mounted import outermost
 from ptreecli.tree.nodes import Json, Opaque, Record, unnoted, variant_of
 from ptreecli.tree.paths import ROOT_NAME, Path
@@ -40,9 +40,7 @@ def print_heading(checkpoint: Checkpoint) -> None:
     ]
     click.echo(f"{styled(printable(checkpoint.location), bold=True)}  {'  '.join(facts)}")
     steps = checkpoint.steps
-    listed = number_ranges(steps, "..").replace(",", ", ")
-    if len(listed) > 40:
-        listed = f"{len(steps)} from {steps[0]} to {steps[-1]}"
+    listed = ", ".join(map(str, steps if len(steps) <= 8 else [*steps[:2], "…", *steps[-3:]]))
     asides = {
         f"step {checkpoint.step} of": listed,
         "attachments:": ", ".join(checkpoint.attachments),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -39,11 +40,16 @@ def outline(node: Any, path: Path = ROOT, *, fold: bool = True) -> Outline:
         return Outline(label, path, node, (), 1, leaf.nbytes, form if leaf.shape else path)
     keys: Iterable[Key] = branch.children
     if branch.kind in ("dict", "names"):
-        keys = sorted(keys, key=lambda key: natural_key(Path.of((key,))))
+        keys = sorted(keys, key=_order)
     children = [outline(branch.children[key], path / key, fold=fold) for key in keys]
     arrays, nbytes = sum(c.arrays for c in children), sum(c.nbytes for c in children)
     form = (variant_of(node), *[(child.label, child.form) for child in children])
     return Outline(label, path, node, _folded(children) if fold else children, arrays, nbytes, form)
+
+
+@functools.lru_cache(maxsize=1024)  # Layers repeat their keys.
+def _order(key: Key) -> tuple[Any, ...]:
+    return natural_key(Path.of((key,)))
 
 
 def _folded(children: list[Outline]) -> list[Outline]:

@@ -68,8 +68,11 @@ def safetensors(bench, gib=1):
     return made(bench.folder / f"model-{gib}.safetensors", code)
 
 
-def native(bench, gib=1):
-    path = bench.folder / f"model-{gib}.zarr"
+def converted(source, path):
     if not path.exists():
-        subprocess.run([PTREE, "convert", "-q", safetensors(bench, gib), path], check=True)
+        subprocess.run([PTREE, "convert", "-q", source, path], check=True)
     return path
+
+
+def native(bench, gib=1):
+    return converted(safetensors(bench, gib), bench.folder / f"model-{gib}.zarr")

@@ -1,0 +1,93 @@
+"""The checkpoint jobs at ten times the bytes or the leaves, once each. Needs 60 GiB of disk.
+
+Inputs that do not fit in the page cache slow any program, so each job is set against `cp` at both
+sizes. The large inputs are removed as soon as they have served.
+"""
+
+from benchmarks import inputs
+from benchmarks.checkpoints_suite import many_leaves
+from benchmarks.harness import PTREE, MiB, remove
+
+# Orbax cannot save an array larger than memory, so this writes one in Orbax's plain layout.
+ONE_CHUNK = """
+import json, os, numpy as np, zstandard
+shape = [{gib} << 16, 4096]
+os.makedirs(path + "/w")
+leaf = {{"key_metadata": [{{"key": "w", "key_type": 2}}],
+        "value_metadata": {{"value_type": "np.ndarray", "skip_deserialize": False}}}}
+json.dump({{"tree_metadata": {{"('w',)": leaf}}}}, open(path + "/_METADATA", "w"))
+json.dump({{"zarr_format": 2, "shape": shape, "chunks": shape, "dtype": "<f4", "order": "C",
+           "compressor": {{"id": "zstd", "level": 1}}, "fill_value": None, "filters": None}},
+          open(path + "/w/.zarray", "w"))
+block = np.random.default_rng(0).standard_normal(1 << 24, np.float32)
+with zstandard.ZstdCompressor(1).stream_writer(open(path + "/w/0.0", "wb"), {gib} << 30) as chunk:
+    for _ in range({gib} * 16):
+        chunk.write(block)
+"""
+
+
+def run(bench):
+    out, file = bench.folder / "out", bench.folder / "out.safetensors"
+
+    def jobs(gib):
+        source = inputs.orbax(bench, gib)
+        renamed = inputs.made(bench.folder / f"orbax-copy-{gib}", _renamed(source))
+        yield "merge Orbax to zarr", [source, renamed], ["merge", "-o", out, "--to=zarr"]
+        yield "merge Orbax to Orbax", [source, renamed], ["merge", "-o", out]
+        yield "Orbax to bf16 safetensors", [source], ["convert", file, "--cast=bf16"]
+        _discard(gib, source, renamed)
+        flat, native = inputs.safetensors(bench, gib), inputs.native(bench, gib)
+        yield "safetensors to zarr", [flat], ["convert", out]
+        yield "zarr to safetensors", [native], ["convert", file]
+        _discard(gib, flat, native)
+        chunk = inputs.made(bench.folder / f"chunk-{gib}", ONE_CHUNK.format(gib=2 * gib))
+        yield "one zstd chunk to safetensors", [chunk], ["convert", file, "--max-memory=128MiB"]
+        remove(chunk)
+
+    def measure(gib):
+        for job, sources, (command, *options) in jobs(gib):
+            commands = {
+                "cp": f"mkdir {out} && cp -r {' '.join(map(str, sources))} {out} && sync",
+                "ours": [PTREE, command, *sources, *options],
+            }
+            yield job, bench.race(commands, outputs=[out, file], runs=1)
+
+    small = dict(measure(1))
+    for job, costs in measure(10):
+        ours, before = costs["ours"], small[job]["ours"]
+        growth, floor = (
+            ours.seconds / before.seconds,
+            costs["cp"].seconds / small[job]["cp"].seconds,
+        )
+        measured = f"{ours.seconds:.1f} s, {growth:.1f} × the time (`cp`: {floor:.1f} ×)"
+        bench.row(f"{job}, 10 × the bytes", measured, "≤ 10 ×, or `cp`'s", growth <= max(10, floor))
+        bench.within(f"{job}, 10 × the bytes", ours, before.peak + 32 * MiB)
+    listing(bench)
+
+
+def listing(bench):
+    sources = {count: many_leaves(bench, count) for count in (1000, 10_000, 100_000)}
+    pairs = {"Orbax, 100,000 arrays": (sources[10_000], sources[100_000])}
+    for format in ("zarr", "safetensors"):
+        pairs[f"{format}, 10,000 arrays"] = [
+            inputs.converted(sources[count], bench.folder / f"leaves-{count}.{format}")
+            for count in (1000, 10_000)
+        ]
+    for job, (few, many) in pairs.items():
+        costs = bench.race(
+            {"few": [PTREE, "inspect", few], "many": [PTREE, "inspect", many]}, runs=1
+        )
+        bench.at_most(f"inspect {job}", costs["many"], costs["few"], "a tenth of them", 10)
+
+
+def _renamed(source):
+    """Code for a copy with another top-level key, which is quicker than a second save by Orbax."""
+    return f"""
+import ptreecli as pt
+pt.save(path, {{"ema": pt.open({str(source)!r})["params"]}}, format="orbax")
+"""
+
+
+def _discard(gib, *paths):
+    for path in paths if gib > 1 else ():
+        remove(path)
