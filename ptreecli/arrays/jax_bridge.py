@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ptreecli.arrays.deferred import np
+from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.devices import Device, Devices, Mesh
 from ptreecli.arrays.dtypes import ElementType
 from ptreecli.arrays.placement import Placement
@@ -120,6 +120,32 @@ def upload(arrays: Mapping[Device, Any], placement: Placement) -> dict[Device, A
     native = [a if a.dtype.isnative else a.astype(a.dtype.name) for a in arrays.values()]
     moved = zip(arrays, jax.device_put(native, targets), strict=True)
     return {device: array.block_until_ready() for device, array in moved}
+
+
+def upload_uncommitted(array: Array) -> Any:
+    return jax.device_put(array).block_until_ready()
+
+
+def download(shard: Any, index: tuple[Any, ...]) -> Array:
+    """A part of a single-device array, on the host."""
+    # A view on a CPU. Elsewhere JAX keeps a host copy of all that it fetches, so slice first.
+    return np.asarray(np.asarray(shard)[index] if shard.device.platform == "cpu" else shard[index])
+
+
+def key_type(shape: Shape, element: ElementType, impl: str) -> str:
+    """The dtype of the random keys that `as_keys` would make of such words."""
+    words = jax.ShapeDtypeStruct(shape, element.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+    try:
+        return str(jax.eval_shape(functools.partial(as_keys, impl=impl), words).dtype.name)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"JAX cannot make {impl!r} random keys of {element.tag}{list(shape)}",
+            hint="Load this leaf as plain words, with a uint32 template or no placement.",
+        ) from None
+
+
+def as_keys(words: Any, impl: str) -> Any:
+    return jax.random.wrap_key_data(words, impl=impl)
 
 
 def place_keys(keys: Any, placement: Placement) -> Any:

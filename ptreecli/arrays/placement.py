@@ -12,6 +12,8 @@ from ptreecli.arrays.dtypes import ElementType
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.errors import UsageError
 
+REPLICATED = "replicated"
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -147,11 +149,18 @@ class Placement:
                 holders.setdefault(window, []).append(device)
         return holders
 
+    def rule(self, rank: int) -> str:
+        """As `--shard` spells it: `-,model`, or `replicated`."""
+        cuts = [
+            "+".join(self.cuts[axis].names) if axis in self.cuts else "-" for axis in range(rank)
+        ]
+        return ",".join(cuts) if self.cuts else REPLICATED
+
     def __repr__(self) -> str:
         if len(self.devices) == 1:
             return f"Placement({self.devices[0]})"
         cuts = [f"axis {axis} over {'+'.join(cut.names)}" for axis, cut in self.cuts.items()]
-        return f"Placement({self.grid}: {', '.join(cuts) or 'replicated'})"
+        return f"Placement({self.grid}: {', '.join(cuts) or REPLICATED})"
 
 
 def _cut(mesh: Mesh, names: tuple[str, ...]) -> Cut:

@@ -1,9 +1,44 @@
 """`ptree place`."""
 
+from __future__ import annotations
+
+from typing import Any
+
 import click
+
+from ptreecli.cli import terminal
+from ptreecli.cli.options import output_options
+from ptreecli.cli.reading import LOCATION, reading_options, selection_of
+from ptreecli.cli.sharding import shard_option
 
 
 @click.command()
-def place() -> None:
-    """Not built yet."""
-    raise click.UsageError("not built yet")
+@click.argument("source", metavar="CKPT", type=LOCATION)
+@click.option("--mesh", metavar="NAME=N,...", required=True, help="The axes of the device mesh.")
+@shard_option
+@reading_options
+@output_options
+def place(source: str, mesh: str, shard: tuple[str, ...], **options: Any) -> None:
+    """Show what each device of a mesh would hold and read.
+
+    No array is read. One that no rule matches is replicated. Give the same --mesh and --shard to
+    convert, and it cuts chunks that fit.
+
+    \b
+    Examples:
+      ptree place ckpt/ --mesh data=2,model=4 --shard '**.kernel=-,model'
+      ptree place run/ --select params --mesh x=2,y=4 --shard '**.embedding=x+y,-' --json
+    """
+    from ptreecli.cli import place_view, tree_view
+    from ptreecli.ops import placing
+    from ptreecli.ops.reading import open_all
+    from ptreecli.ops.sharding import parse_mesh
+
+    grid = parse_mesh(mesh)
+    (checkpoint,) = open_all([source], selection_of(options))
+    placed = placing.place(checkpoint.tree, grid, shard)
+    if options["as_json"]:
+        terminal.print_json(placed.to_json())
+    else:
+        tree_view.print_heading(checkpoint)
+        place_view.print_placed(placed)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+import click
 
 from ptreecli.cli.options import bundle
 
@@ -11,8 +14,23 @@ if TYPE_CHECKING:
     from ptreecli.arrays.windows import Shape
     from ptreecli.tree.paths import Path
 
-sharding_options = bundle()
+shard_option = click.option(
+    "--shard",
+    metavar="PATTERN=AXES",
+    multiple=True,
+    help="For each axis of what matches: a mesh axis, a+b, or -. Later rules win.",
+)
+sharding_options = bundle(
+    click.option("--mesh", metavar="NAME=N,...", help="Cut chunks to fit --shard on this mesh."),
+    shard_option,
+)
 
 
 def tiles_of(options: dict[str, Any]) -> Callable[[Any], Mapping[Path, Shape]] | None:
-    return None
+    if options["mesh"] is None and not options["shard"]:
+        return None
+    if options["mesh"] is None or not options["shard"]:
+        raise click.UsageError("--mesh and --shard need each other.")
+    from ptreecli.ops.sharding import parse_mesh, tiles
+
+    return functools.partial(tiles, mesh=parse_mesh(options["mesh"]), rules=options["shard"])

@@ -2,55 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ptreecli.arrays import windows
-from ptreecli.arrays.deferred import Array, np
-from ptreecli.engine.executor import Executor
-from ptreecli.engine.scan import parts_of, scan
-from ptreecli.engine.sources import Arrays, check_sources, is_remote
-from ptreecli.errors import PtreeError
-from ptreecli.formats.leaf import arrays_of
-from ptreecli.formats.scratch import Scratch
-from ptreecli.formats.writer import Advance, Part
+from ptreecli.arrays.devices import Device
+from ptreecli.errors import PtreeError, UsageError, blaming
+from ptreecli.formats.held import HeldArray
+from ptreecli.formats.leaf import ArrayLeaf, arrays_of
+from ptreecli.ops.destinations import Destination, Placer, destination
+from ptreecli.ops.filling import read_windows
 from ptreecli.ops.reading import Where, open_checkpoint
 from ptreecli.tree.auto import auto
 from ptreecli.tree.cursor import Walk
+from ptreecli.tree.paths import Path
 from ptreecli.tree.record import map_leaves, plain
 from ptreecli.tree.restore import Request, restore
 
 
-def load(path: Where, *, like: Any = None, walk: Walk = auto, step: int | None = None) -> Any:
+def load(
+    path: Where,
+    *,
+    like: Any = None,
+    walk: Walk = auto,
+    step: int | None = None,
+    placement: Placer | None = None,
+    devices: Iterable[Device] | None = None,
+) -> Any:
     """Read a checkpoint of any format into dicts, lists and tuples of numpy arrays.
 
-    With `like`, the result has that value's types instead, as `walk` goes through it. Another
-    variant, length, shape or dtype raises `MismatchError` before any array is read.
-    """
-    checkpoint = open_checkpoint(path, step=step)
-    if like is None:
-        arrays = arrays_of(checkpoint.tree)
-        loaded = dict(zip((path for path, _ in arrays), _read_all(arrays), strict=True))
-        return plain(map_leaves(checkpoint.tree, loaded.get))
+    With `like`, the result has that value's types instead, as `walk` goes through it, and each
+    array lies where the template's does. Another variant, length, shape or dtype raises
+    `MismatchError` before any array is read.
 
-    def read(requests: list[Request]) -> Sequence[Any]:
-        return _read_all([(path, stored) for path, _, stored in requests])
+    `placement` puts every array somewhere else: it is one `Placement`, or a function of the path
+    and the lazy array that gives one, or None for numpy. Arrays become `jax.Array`s on JAX devices
+    and `Sharded` values on others. Only the shards of `devices` are read; by default, those of
+    this process.
+    """
+    chosen = None if devices is None else list(devices)
+    if chosen is not None and placement is None and like is None:
+        raise UsageError("load: `devices` needs a placement, or a template that has one")
+    checkpoint = open_checkpoint(path, step=step)
+
+    def read(requests: Sequence[Request]) -> list[Any]:
+        plan: dict[Path, Destination] = {}
+        for at, template, stored in requests:
+            leaf = stored if isinstance(stored, ArrayLeaf) else HeldArray(stored)
+            with blaming(at):
+                plan[at] = destination(at, leaf, template, placement, chosen)
+        buffers = read_windows([(at, each.leaf, each.windows()) for at, each in plan.items()])
+        return [each.value(buffers.pop(at)) for at, each in plan.items()]
 
     try:
-        return restore(walk, like, checkpoint.tree, read)
+        if like is not None:
+            return restore(walk, like, checkpoint.tree, read)
+        requests = [(at, None, leaf) for at, leaf in arrays_of(checkpoint.tree)]
+        loaded = dict(zip((at for at, _, _ in requests), read(requests), strict=True))
+        return plain(map_leaves(checkpoint.tree, loaded.get))
     except PtreeError as error:
         error.file = error.file or str(checkpoint.location)
         raise
-
-
-def _read_all(arrays: Arrays) -> list[Array]:
-    executor = Executor(remote=is_remote(arrays))
-    check_sources(arrays, executor.budget)
-    buffers = {path: np.empty(leaf.shape, leaf.dtype) for path, leaf in arrays}
-
-    def fill(part: Part, scratch: Scratch, advance: Advance) -> None:
-        part.leaf.fill(part.window, buffers[part.path][windows.selector(part.window)], scratch)
-        advance(part.size)
-
-    scan(parts_of(arrays), fill, executor)
-    return list(buffers.values())

@@ -55,10 +55,10 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint], *, overwrite: bool) -> 
     if overwrite and all(change.change == "added" for change in changes):
         message = "--overwrite replaced nothing: the inputs have no path in common"
         warnings.warn(message, PtreeWarning, stacklevel=1)
-    return Merged(tree, _merged_extras(checkpoints), changes)
+    return Merged(tree, merged_extras(checkpoints), changes)
 
 
-def _merged_extras(checkpoints: Sequence[Checkpoint]) -> Extras:
+def merged_extras(checkpoints: Sequence[Checkpoint]) -> Extras:
     """Later metadata and attachments win. The first input decides the layout of items."""
     extras = [checkpoint.extras for checkpoint in checkpoints]
     several = [name for each in extras if len(each.items) > 1 for name in each.items]

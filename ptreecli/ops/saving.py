@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from ptreecli.arrays.const import Const
-from ptreecli.arrays.deferred import np
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.dtypes import element_type
+from ptreecli.arrays.placement import Placement
+from ptreecli.arrays.sharded import Sharded, distinct_shards
+from ptreecli.arrays.shards import is_jax_array
 from ptreecli.engine.executor import DEFAULT_BUDGET, Executor
 from ptreecli.engine.sources import is_remote
-from ptreecli.errors import blaming
+from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Extras
-from ptreecli.formats.held import HeldArray
+from ptreecli.formats.held import HeldArray, HeldShards
 from ptreecli.formats.leaf import ArrayLeaf, arrays_of
 from ptreecli.ops.reading import Where
 from ptreecli.ops.writing import Output, write
@@ -20,7 +25,7 @@ from ptreecli.tree.auto import auto
 from ptreecli.tree.cursor import Walk
 from ptreecli.tree.paths import Path
 from ptreecli.tree.record import record
-from ptreecli.tree.values import is_prng_key
+from ptreecli.tree.values import describe_value, has_dtype, is_array, is_prng_key
 from ptreecli.units import parse_size
 
 
@@ -37,23 +42,91 @@ def save(
     """Write `tree`, as `walk` goes through it. The output appears whole or not at all.
 
     The format is `format`, else the one that the suffix names, else zarr. An existing checkpoint
-    is replaced only with `force`. Arrays may be numpy's, JAX's, or the lazy ones from `open`.
+    is replaced only with `force`. Arrays may be numpy's, JAX's, `Sharded` values, or the lazy ones
+    from `open`. Shards are written where they lie, in chunks that fit them; this process must hold
+    them all. `metadata` must be JSON.
     """
+    extras = Extras(_checked_metadata({} if metadata is None else metadata))
     stored = record(walk, tree, _as_leaf)
     remote = locate(path).store.remote or is_remote(arrays_of(stored))
     executor = Executor(parse_size(max_memory), remote=remote)
-    write(stored, Extras(metadata or {}), Output(path, format, force), executor)
+    write(stored, extras, Output(path, format, force), executor)
+
+
+def _checked_metadata(metadata: Any) -> Mapping[str, Any]:
+    hint = "Use dicts with string keys, lists, strings, numbers, booleans and None."
+    if not isinstance(metadata, Mapping):
+        raise UsageError(f"save: the metadata is a {type(metadata).__name__}, not a dict")
+    try:
+        json.dumps(dict(metadata))
+        _check_keys(dict(metadata))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"save: the metadata is not JSON ({error})", hint=hint) from None
+    return metadata
+
+
+def _check_keys(value: Any) -> None:
+    """JSON would turn other keys into strings, and say nothing."""
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a string")
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        _check_keys(item)
 
 
 def _as_leaf(path: Path, value: Any, fixed: bool) -> ArrayLeaf:
-    notes = {}
     with blaming(path):
-        if isinstance(value, Const):
-            value = value.to_array()
-        elif not isinstance(value, ArrayLeaf) and is_prng_key(value):
-            import jax
+        return _leaf_of(value).annotated(fixed=fixed)
 
-            notes["prng_impl"] = str(jax.random.key_impl(value))
-            value = jax.random.key_data(value)
-        leaf = value if isinstance(value, ArrayLeaf) else HeldArray(np.asarray(value))
-    return leaf.annotated(fixed=fixed, notes=notes)
+
+def _leaf_of(value: Any) -> ArrayLeaf:
+    if isinstance(value, ArrayLeaf):
+        return value
+    if isinstance(value, Sharded):
+        return _shards_of(value, value.placement)
+    if is_jax_array(value):
+        return _leaf_of_jax(value)
+    if is_array(value) and not isinstance(value, np.ndarray):
+        raise UsageError(
+            f"save: a {type(value).__name__} describes an array, but has no elements",
+            hint="Save the array itself. Descriptions are for the `like` of load.",
+        )
+    if np.ma.is_masked(value):
+        hint = "Save its data and its mask as two arrays."
+        raise UsageError("save: the mask of a masked array would be lost", hint=hint)
+    return HeldArray(value.to_array() if isinstance(value, Const) else _numbers(value))
+
+
+def _numbers(value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+        element_type(array.dtype)
+    except (TypeError, ValueError):
+        what = f"an array of dtype {value.dtype}" if has_dtype(value) else describe_value(value)
+        hint = "Arrays hold numbers or booleans. Put strings and other objects in lists."
+        raise UsageError(f"save: cannot store {what}", hint=hint) from None
+    return array
+
+
+def _leaf_of_jax(array: Any) -> ArrayLeaf:
+    import jax
+
+    from ptreecli.arrays import jax_bridge
+
+    jax_bridge.check_concrete(array, "save")
+    notes = {"prng_impl": str(jax.random.key_impl(array))} if is_prng_key(array) else {}
+    array = jax.random.key_data(array) if notes else array
+    try:
+        placement = Placement.of_jax(array.sharding)
+    except UsageError:
+        placement = None  # Any sharding can be saved, though not every one can be spelled.
+    return _shards_of(array, placement).annotated(notes=notes)
+
+
+def _shards_of(value: Any, placement: Placement | None) -> ArrayLeaf:
+    leaf = HeldShards(element_type(value.dtype), value.shape, distinct_shards(value))
+    if placement is not None and placement.grid is not None:
+        leaf.notes = {"sharding": f"{placement.rule(leaf.ndim)} on {placement.grid}"}
+    return leaf

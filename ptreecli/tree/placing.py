@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ptreecli.arrays.deferred import np
@@ -13,7 +12,7 @@ from ptreecli.arrays.ownership import Memory
 from ptreecli.arrays.placement import Placement
 from ptreecli.arrays.sharded import Sharded
 from ptreecli.arrays.shards import is_jax_array
-from ptreecli.errors import UsageError
+from ptreecli.errors import UsageError, blaming
 from ptreecli.tree.cursor import Cursor, Operation, Walk
 from ptreecli.tree.paths import Path
 from ptreecli.tree.values import is_array, is_prng_key
@@ -57,18 +56,8 @@ class _EachArray(Operation):
         self.function = function
 
     def array(self, c: Cursor, x: Any) -> Any:
-        with _naming(c.path):
+        with blaming(c.path):
             return self.function(c, x) if is_array(x) else x
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        if error.path is None:
-            error.path = path
-        raise
 
 
 def _as_sharded(array: Any, function: str) -> Sharded:

@@ -57,10 +57,11 @@ def restore(
     for path, template, stored in fit.pairs:
         if is_array(stored):
             _check_stored_array(path, unnoted(template), stored)
+        else:
+            stored = values[path] = _from_value(path, template, stored)
+        if is_array(stored):  # Also a scalar that has become an array, and has yet to be placed.
             requests.append((path, unnoted(template), stored))
             finishers.append(functools.partial(_from_array, path, template))
-        else:
-            values[path] = _from_value(path, template, stored)
     if fit.extra:
         path, stored = fit.extra[0]
         message = f"the template has nothing, but the checkpoint has {describe(stored)}"

@@ -35,6 +35,7 @@ from ptreecli.tree.cursor import (
 from ptreecli.tree.descriptions import instantiate, nest, one_array, tuple_of, unit
 from ptreecli.tree.operations import cast, flatten, fold, map, map2, rebuild, visits
 from ptreecli.tree.paths import Field, Index, Path
+from ptreecli.tree.placing import donate, place
 
 __all__ = [
     "Case",
@@ -52,6 +53,7 @@ __all__ = [
     "auto",
     "case",
     "cast",
+    "donate",
     "field",
     "flatten",
     "fold",
@@ -65,6 +67,7 @@ __all__ = [
     "one_array",
     "option",
     "payload",
+    "place",
     "rebuild",
     "rng_key",
     "sequence",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.windows import Shape
+from ptreecli.arrays.windows import Shape, Window
 from ptreecli.formats.codecs import Codec, Encoding
+from ptreecli.formats.held import HeldShards
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.limits import MAX_CHUNKS
 from ptreecli.formats.writer import WriteOptions
@@ -17,8 +19,25 @@ from ptreecli.units import KiB, MiB
 CHUNK_BYTES = 512 * KiB
 FILE_BYTES = 64 * MiB
 _MOST_CHUNKS_IN_A_FILE = 4096
+_STEPS_IN_AN_UNEVEN_SHARD = 8
+_SMALL_SHARD_BYTES = 64 * KiB
 
 _ENCODINGS = {"none": Encoding((), True), "zstd": Encoding((Codec("zstd"),), True)}
+
+
+def tile_for(leaf: ArrayLeaf, shards: Collection[Window]) -> Shape:
+    """A grid whose cells each lie in one of `shards`.
+
+    No grid fits an uneven split. A finer one then keeps down what neighbours read of each other.
+    """
+    is_small = leaf.nbytes <= _SMALL_SHARD_BYTES * len(shards)
+    tile = []
+    for lengths in zip(*map(windows.extents, shards), strict=True):
+        step = max(lengths)
+        if min(lengths) != step and not is_small:
+            step //= _STEPS_IN_AN_UNEVEN_SHARD
+        tile.append(max(step, 1))
+    return tuple(tile)
 
 
 def kept_layout(
@@ -47,6 +66,8 @@ def new_layout(
     leaf: ArrayLeaf, options: WriteOptions, tile: Shape | None, most: int | None
 ) -> Layout:
     """Chunks that are contiguous within `tile` (or the array), packed into few files."""
+    if tile is None and isinstance(leaf, HeldShards):
+        tile = tile_for(leaf, leaf.shards)
     region = tuple([max(extent, 1) for extent in (leaf.shape if tile is None else tile)])
     target = min(options.chunk_size or CHUNK_BYTES, most or leaf.nbytes)
     target = max(target, 4 * leaf.nbytes // MAX_CHUNKS)

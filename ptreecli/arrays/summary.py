@@ -1,0 +1,202 @@
+"""Statistics of an array, gathered block by block in any order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from ptreecli.arrays.bits import bits_of
+from ptreecli.arrays.const import Const
+from ptreecli.arrays.const_type import CONST_TAGS
+from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.dtypes import ElementType
+from ptreecli.arrays.histogram import MOST_BINS, Histogram, bin_of, finest_exponent
+
+# Few enough to stay in the processor's cache through a dozen passes, and enough for threads to
+# spend their time in numpy rather than waiting for the interpreter.
+_BLOCK_ELEMENTS = 1 << 18
+
+
+class Summary(NamedTuple):
+    """Of the finite values; the others are only counted. Complex values count by their size.
+
+    The sums are fractions, so that adding blocks loses nothing and cannot overflow.
+    """
+
+    low: Const
+    high: Const
+    finite: int = 0
+    zeros: int = 0
+    nans: int = 0
+    infinities: int = 0
+    total: Fraction = Fraction(0)
+    squares: Fraction = Fraction(0)
+    histogram: Histogram = Histogram()
+
+    @staticmethod
+    def empty(element: ElementType) -> Summary:
+        """The identity of `merge`."""
+        tag = element.tag
+        if tag not in CONST_TAGS:
+            tag = {"int": "i8", "uint": "u8", "float": "f32", "complex": "f64"}[element.kind]
+        return Summary(Const.max_value(tag), Const.min_value(tag))
+
+    def merge(self, other: Summary) -> Summary:
+        return Summary(
+            Const.compute(self.low.dtype, min, self.low, other.low),
+            Const.compute(self.high.dtype, max, self.high, other.high),
+            self.finite + other.finite,
+            self.zeros + other.zeros,
+            self.nans + other.nans,
+            self.infinities + other.infinities,
+            self.total + other.total,
+            self.squares + other.squares,
+            self.histogram.merge(other.histogram),
+        )
+
+    @property
+    def minimum(self) -> Const:
+        return self.low if self.finite else Const.invalid(self.low.dtype)
+
+    @property
+    def maximum(self) -> Const:
+        return self.high if self.finite else Const.invalid(self.high.dtype)
+
+    @property
+    def mean(self) -> Const:
+        return Const.float("f64", float(self.total / self.finite)) if self.finite else _invalid()
+
+    @property
+    def deviation(self) -> Const:
+        """The standard deviation of the population, as numpy's `std` is by default."""
+        if not self.finite:
+            return _invalid()
+        variance = max(self.squares / self.finite - (self.total / self.finite) ** 2, Fraction(0))
+        scale = self.histogram.exponent  # The variance itself may be out of a double's range.
+        return Const.float("f64", math.sqrt(variance / Fraction(4) ** scale) * 2.0**scale)
+
+    def to_json(self) -> dict[str, Any]:
+        edges = self.histogram.edges(float if self.low.dtype.element.kind == "float" else int)
+        return {
+            "min": self.minimum.item(),
+            "max": self.maximum.item(),
+            "mean": self.mean.item(),
+            "std": self.deviation.item(),
+            "zeros": self.zeros,
+            "nan": self.nans,
+            "inf": self.infinities,
+            "histogram": {"edges": edges, "counts": list(self.histogram.counts)},
+        }
+
+
+def summarise(blocks: Iterable[Array], element: ElementType, size: int) -> Summary:
+    """Of `size` elements in all, which come in C-contiguous `blocks`."""
+    summary = empty = Summary.empty(element)
+    flat = (block.reshape(-1) for block in blocks)
+    pieces = (
+        a[at : at + _BLOCK_ELEMENTS] for a in flat for at in range(0, a.size, _BLOCK_ELEMENTS)
+    )
+    patterns = 1 << 8 * element.size
+    with np.errstate(all="ignore"):
+        if size > patterns:
+            # There are few possible values, and counting each is quicker than any arithmetic.
+            counts = np.zeros(patterns, np.int64)
+            for piece in pieces:
+                counts += np.bincount(bits_of(piece), minlength=patterns)
+            (seen,) = np.nonzero(counts)
+            values = seen.astype(f"u{element.size}").view(element.numpy)
+            return _of_block(empty, _widened(values, element), counts[seen])
+        for piece in pieces:
+            summary = summary.merge(_of_block(empty, _widened(piece, element), None))
+    return summary
+
+
+def _invalid() -> Const:
+    return Const.invalid("f64")
+
+
+def _widened(values: Array, element: ElementType) -> Array:
+    if element.kind == "complex":
+        return np.hypot(values.real, values.imag, dtype=np.float64)  # type: ignore[no-any-return]
+    if element.kind == "float":
+        return values if element.bits >= 32 else values.astype(np.float32)
+    return values if element.bits == 64 else values.astype(np.int64)
+
+
+def _of_block(empty: Summary, values: Array, counts: Array | None) -> Summary:
+    """Of `values`, each taken once or, with `counts`, so many times."""
+
+    def count(chosen: Array) -> int:
+        return int(np.count_nonzero(chosen) if counts is None else counts[chosen].sum())
+
+    low, high = values.min().item(), values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        finite, summary = np.isfinite(values), empty
+        if finite.any():
+            summary = _of_block(empty, values[finite], None if counts is None else counts[finite])
+        return summary._replace(nans=count(np.isnan(values)), infinities=count(np.isinf(values)))
+    size = len(values) if counts is None else int(counts.sum())
+    least = np.finfo(values.dtype).minexp if isinstance(low, float) else 0
+    exponent = finest_exponent(low, high, least)
+    return Summary(
+        Const(empty.low.dtype, low),
+        Const(empty.high.dtype, high),
+        size,
+        count(values == 0) if low <= 0 <= high else 0,
+        0,
+        0,
+        *_sums(values, counts, size, min(max(0, low), high), exponent),
+        _histogram(values, counts, low, high, exponent),
+    )
+
+
+def _sums(
+    values: Array, counts: Array | None, size: int, origin: float, exponent: int
+) -> tuple[Fraction, Fraction]:
+    """Of the values and of their squares. Measuring from `origin`, which lies among the values,
+    keeps a large offset from swamping their spread."""
+    if values.dtype.kind == "f":
+        offsets = values.astype(np.float64)
+        if origin:
+            offsets -= origin
+    else:
+        offsets = (values - origin).astype(np.float64)
+    unit = Fraction(1)
+    if abs(exponent) > 256:  # The squares would overflow, or vanish.
+        unit = Fraction(2) ** exponent
+        offsets *= 2.0**-exponent
+    weighted = offsets if counts is None else offsets * counts
+    # Not `dot`: BLAS would start threads of its own.
+    total = Fraction(np.einsum("i->", weighted).item()) * unit
+    squares = Fraction(np.einsum("i,i->", weighted, offsets).item()) * unit**2
+    shift = Fraction(origin)
+    return total + size * shift, squares + shift * (2 * total + size * shift)
+
+
+def _histogram(
+    values: Array, counts: Array | None, low: float, high: float, exponent: int
+) -> Histogram:
+    first, last = bin_of(low, exponent), bin_of(high, exponent)
+    if values.dtype.kind == "f":
+        scaled: Array = values * 2.0**-exponent
+        np.floor(scaled, out=scaled)
+        if exponent > 0 and low < 0:  # A tiny negative value may have been scaled to zero.
+            scaled[(scaled == 0) & (values < 0)] = -1
+    else:
+        scaled = values >> exponent
+    scaled -= values.dtype.type(first)
+    bins = scaled.astype(np.uint8)
+    found = _tally(bins) if counts is None else np.bincount(bins, counts)
+    return Histogram(exponent, first, tuple(map(int, found[: last - first + 1])))
+
+
+def _tally(bins: Array) -> Array:
+    """`bincount`, two bins at a time: it is by far the slowest pass."""
+    even = len(bins) // 2 * 2
+    pairs = np.bincount(bins[:even].view(np.uint16), minlength=256 * MOST_BINS)
+    table = pairs.reshape(MOST_BINS, 256)[:, :MOST_BINS]
+    found: Array = table.sum(0) + table.sum(1)
+    found[bins[even:]] += 1
+    return found

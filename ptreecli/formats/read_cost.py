@@ -1,0 +1,79 @@
+"""How many stored bytes it takes to read a window of a leaf, worked out without reading it."""
+
+from __future__ import annotations
+
+import math
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.windows import Shape, Window
+from ptreecli.formats.codecs import CHECKSUM_BYTES
+from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.formats.raw import _GAP_WORTH_READING, PackedArray, RawArray, c_strides
+from ptreecli.formats.scratch import Scratch, is_large
+from ptreecli.formats.zarr.array import ChunkedArray, Index, _chunk_strides
+
+
+class ReadCost:
+    """For one leaf. It looks at the sizes of compressed chunks, but never into them, so where
+    decoding can stop early it takes their data to be spread evenly."""
+
+    def __init__(self, leaf: ArrayLeaf, scratch: Scratch) -> None:
+        self._leaf, self._scratch = leaf, scratch
+        self._lengths: dict[Index, int] = {}
+
+    def of(self, window: Window) -> int:
+        leaf = self._leaf
+        if not windows.volume(window):
+            return 0
+        if isinstance(leaf, ChunkedArray):
+            layout = leaf.layout
+            files = sum(1 for _ in windows.cells(window, layout.file))
+            chunks = [
+                self._of_chunk(leaf, at, window) for at in windows.cells(window, layout.chunk)
+            ]
+            return sum(chunks) + files * layout.index_bytes
+        if isinstance(leaf, RawArray):
+            covered = self._gathered(
+                windows.extents(window), leaf._strides or c_strides(leaf.shape)
+            )
+            bits = leaf.element.bits if isinstance(leaf, PackedArray) else 8 * leaf.element.size
+            return covered * bits // 8
+        # What is left, such as a member of a zip file, is one stream that is checked at its end.
+        return leaf.nbytes if leaf.stored_bytes is None else leaf.stored_bytes
+
+    def _of_chunk(self, leaf: ChunkedArray, index: Index, window: Window) -> int:
+        layout, length = leaf.layout, self._length(leaf, index)
+        if layout.encoding.checksum or not length:
+            return length  # None of it can be trusted until all of it is read.
+        cell = windows.cell_window(index, layout.chunk)
+        part = windows.relative(windows.intersect(window, cell) or (), cell)
+        strides = _chunk_strides(layout.chunk, layout.order)
+        if not layout.encoding.codecs:
+            return self._gathered(windows.extents(part), strides) * layout.element.size
+        if not (layout.encoding.streams and is_large(layout.chunk_bytes, self._scratch.block)):
+            return length
+        end = 1 + sum((stop - 1) * stride for (_, stop), stride in zip(part, strides, strict=True))
+        return length * end // math.prod(layout.chunk)
+
+    def _length(self, leaf: ChunkedArray, index: Index) -> int:
+        layout = leaf.layout
+        if leaf.complete and not layout.encoding.codecs:
+            return layout.chunk_bytes + CHECKSUM_BYTES * layout.encoding.checksum
+        if index not in self._lengths:
+            chunk = leaf.chunk(index, self._scratch)
+            self._lengths[index] = 0 if chunk is None else chunk.span.length
+        return self._lengths[index]
+
+    def _gathered(self, shape: Shape, strides: Shape) -> int:
+        """The elements that `raw.gather` reads: those of the window, and short gaps between."""
+        size, covered, reach = self._leaf.element.size, 1, 1
+        for stride, extent in sorted(zip(strides, shape, strict=True)):
+            together = 1
+            if (stride - reach) * size <= _GAP_WORTH_READING:
+                together = max((self._scratch.block // size - reach) // max(stride, 1) + 1, 1)
+            reads = -(-extent // together)
+            covered = (
+                extent * covered if reads == extent else reads * reach + (extent - reads) * stride
+            )
+            reach += (extent - 1) * stride
+        return covered
