@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import click
 
 from ptreecli.cli import terminal
+from ptreecli.cli.columns import styled
 from ptreecli.cli.options import bundle
 from ptreecli.cli.terminal import printable
 from ptreecli.findings import Finding, Verdict
 from ptreecli.units import plural
+
+_MOST_OF_A_KIND = 50
 
 verdict_options = bundle(
     click.option("--strict", is_flag=True, help="Fail on warnings too."),
@@ -22,19 +27,25 @@ verdict_options = bundle(
 )
 
 
-def finish(verdicts: Sequence[Verdict], *, strict: bool, report: str | None, as_json: bool) -> None:
-    """Print the verdicts, and exit with status 1 if any of them fails."""
+def check_outputs(*, report: str | None, as_json: bool) -> None:
     if as_json and report:
         raise click.UsageError("--json and --report both write to stdout; choose one.")
+
+
+def finish(verdicts: Sequence[Verdict], *, strict: bool, report: str | None, as_json: bool) -> None:
+    """Print the verdicts, and exit with status 1 if any of them fails."""
+    check_outputs(report=report, as_json=as_json)
     ok = not any(verdict.failures(strict=strict) for verdict in verdicts)
     if as_json:
         _print_json(verdicts, ok, strict)
     elif report == "junit":
         _print_junit(verdicts, strict)
+    elif report == "github":
+        lines = [*_annotations(verdicts, strict), *_text(verdicts, strict)]
+        # The runner obeys its older command syntax anywhere in a line, so also in a name.
+        click.echo("".join(f"{line}\n" for line in lines).replace("##[", "##\\["), nl=False)
     else:
-        if report == "github":
-            _print_annotations(verdicts, strict)
-        _print_text(verdicts, strict)
+        click.echo("".join(f"{line}\n" for line in _text(verdicts, strict)), nl=False)
     if not ok:
         raise SystemExit(1)
 
@@ -52,43 +63,48 @@ def _print_json(verdicts: Sequence[Verdict], ok: bool, strict: bool) -> None:
         {"subject": v.subject, "ok": not v.failures(strict=strict), "notes": list(v.notes)}
         for v in verdicts
     ]
-    findings = [finding.to_json() for verdict in verdicts for finding in verdict.findings]
+    findings = [f.to_json() | {"subject": v.subject} for v in verdicts for f in v.findings]
     terminal.print_json({"ok": ok, "findings": findings, "checked": checked})
 
 
-def _print_text(verdicts: Sequence[Verdict], strict: bool) -> None:
-    from rich.text import Text
-
-    text = Text()
+def _text(verdicts: Sequence[Verdict], strict: bool) -> Iterator[str]:
     for verdict in verdicts:
-        failed = verdict.failures(strict=strict)
         if terminal.is_quiet() and not verdict.findings:
             continue
-        text.append(*(("FAIL", "bold red") if failed else ("ok  ", "bold green")))
-        text.append(f"  {printable(verdict.subject)}\n")
-        hints = [finding.hint for finding in verdict.findings[1:]] + [None]
-        for finding, next_hint in zip(verdict.findings, hints, strict=False):
-            colour = "red" if finding.severity == "error" else "yellow"
-            text.append(f"      {finding.severity} [{finding.code}]", colour)
-            text.append(f" {_describe(finding)}\n")
-            if finding.hint and finding.hint != next_hint:
-                text.append(f"        {printable(finding.hint)}\n", "dim")
-        for note in verdict.notes:
-            text.append(f"      {printable(note)}\n", "dim")
+        label, colour = ("FAIL", "red") if verdict.failures(strict=strict) else ("ok  ", "green")
+        yield f"{styled(label, fg=colour, bold=True)}  {printable(verdict.subject)}"
+        yield from (f"      {line}" for line in _findings_text(verdict.findings))
+        yield from (f"      {styled(printable(note), dim=True)}" for note in verdict.notes)
     if len(verdicts) != 1 and not terminal.is_quiet():
         failures = sum(bool(verdict.failures(strict=strict)) for verdict in verdicts)
-        text.append(f"{len(verdicts):,} checked, {plural(failures, 'failure')}\n")
-    terminal.console().print(text, soft_wrap=True, end="")
+        yield f"{len(verdicts):,} checked, {plural(failures, 'failure')}"
 
 
-def _print_annotations(verdicts: Sequence[Verdict], strict: bool) -> None:
+def _findings_text(findings: Sequence[Finding]) -> Iterator[str]:
+    counts, shown = Counter[str](), []
+    for finding in findings:
+        counts[finding.code] += 1
+        if counts[finding.code] <= _MOST_OF_A_KIND:
+            shown.append(finding)
+    next_hints = [finding.hint for finding in shown[1:]]
+    for finding, next_hint in itertools.zip_longest(shown, next_hints):
+        colour = "red" if finding.severity == "error" else "yellow"
+        yield f"{styled(f'{finding.severity} [{finding.code}]', fg=colour)} {_describe(finding)}"
+        if finding.hint and finding.hint != next_hint:
+            yield f"  {styled(printable(finding.hint), dim=True)}"
+    for code, count in counts.items():
+        if count > _MOST_OF_A_KIND:
+            yield f"and {count - _MOST_OF_A_KIND:,} more [{code}], which --json lists"
+
+
+def _annotations(verdicts: Sequence[Verdict], strict: bool) -> Iterator[str]:
     for verdict in verdicts:
         for finding in verdict.findings:
             level = "error" if strict else finding.severity
             file = printable(finding.file or verdict.subject).replace("%", "%25")
             file = file.replace(":", "%3A").replace(",", "%2C")
             message = _describe_with_hint(finding).replace("%", "%25")
-            click.echo(f"::{level} file={file},title=ptree {finding.code}::{message}")
+            yield f"::{level} file={file},title=ptree {finding.code}::{message}"
 
 
 def _print_junit(verdicts: Sequence[Verdict], strict: bool) -> None:

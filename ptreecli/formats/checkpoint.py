@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -9,8 +10,12 @@ from typing import Any, NamedTuple, Self
 from ptreecli.errors import DamageError, PtreeError
 from ptreecli.findings import Finding
 from ptreecli.storage.store import Location
+from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import Path, PathLike
 from ptreecli.tree.record import leaves
+
+DAMAGED = Opaque("damaged")
+"""Stands in a tree for a leaf that could not be opened. `faults` has the reason."""
 
 
 class Attachment(NamedTuple):
@@ -84,6 +89,10 @@ class Checkpoint:
     def leaves(self) -> list[tuple[Path, Any]]:
         """Every array, scalar, None and empty container, with its path."""
         return leaves(self.tree)
+
+    def add_audit(self, audit: Callable[[], Iterable[Finding]]) -> None:
+        earlier = self.audit
+        self.audit = lambda: itertools.chain(earlier(), audit())
 
     @contextmanager
     def noting_faults(self, path: Path | None = None) -> Iterator[None]:

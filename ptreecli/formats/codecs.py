@@ -19,12 +19,18 @@ _ZSTD_BEST_RATIO = 32 * KiB  # A block of 128 KiB takes at least 4 bytes.
 
 _STREAMED = frozenset({"zstd", "gzip", "bz2"})
 
+_CHECKSUMS = frozenset({"crc32", "crc32c", "adler32", "fletcher32", "jenkins_lookup3"})
+_SELF_CHECKING = _CHECKSUMS | {"gzip", "bz2", "zlib"}
+
 # numcodecs also has codecs that unpickle, so only these are ever asked for.
-KNOWN_CODECS = _STREAMED | {
-    *("zlib", "lzma", "blosc", "lz4"),
-    *("shuffle", "delta", "bitround", "quantize", "fixedscaleoffset", "astype", "packbits"),
-    *("crc32", "crc32c", "adler32", "fletcher32", "jenkins_lookup3"),
-}
+KNOWN_CODECS = (
+    _STREAMED
+    | _CHECKSUMS
+    | {
+        *("zlib", "lzma", "blosc", "lz4"),
+        *("shuffle", "delta", "bitround", "quantize", "fixedscaleoffset", "astype", "packbits"),
+    }
+)
 
 
 class Codec(NamedTuple):
@@ -43,6 +49,11 @@ class Encoding(NamedTuple):
     @property
     def streams(self) -> bool:
         return all(codec.name in _STREAMED for codec in self.codecs)
+
+    @property
+    def verifies(self) -> bool:
+        """Whether decoding would notice an altered value."""
+        return self.checksum or any(codec.name in _SELF_CHECKING for codec in self.codecs)
 
     @property
     def compression(self) -> str:
@@ -215,11 +226,13 @@ def _undo_whole(codec: Codec, encoded: Any, chunk: Chunk) -> bytes:
     data = encoded.read(min(most, encoded.remaining) if isinstance(encoded, Payload) else most)
     settings = json.loads(codec.settings)
     if codec.name == "zlib":
-        return zlib.decompressobj().decompress(data, most)
+        return _inflate(zlib.decompressobj(), data, most, chunk)
     if codec.name == "lzma":
         kind = settings.get("format", lzma.FORMAT_XZ)
         filters = settings.get("filters") if kind == lzma.FORMAT_RAW else None
-        return lzma.LZMADecompressor(kind, filters=filters).decompress(data, most)
+        return _inflate(lzma.LZMADecompressor(kind, filters=filters), data, most, chunk)
+    if codec.name == "blosc" and isinstance(encoded, Payload):
+        check_blosc_header(chunk, data)
     # These two trust the sizes in their headers.
     claimed = {"blosc": data[4:8], "lz4": data[:4]}.get(codec.name, b"")
     if int.from_bytes(claimed, "little") > most:
@@ -228,3 +241,21 @@ def _undo_whole(codec: Codec, encoded: Any, chunk: Chunk) -> bytes:
         raise ValueError("its header gives another length")
     decoded = numcodecs.get_codec({**settings, "id": codec.name}).decode(data)
     return bytes(numcodecs.compat.ensure_bytes(decoded))
+
+
+def _inflate(decompressor: Any, data: bytes, most: int, chunk: Chunk) -> bytes:
+    decoded: bytes = decompressor.decompress(data, most)
+    if not decompressor.eof and len(decoded) < most:
+        raise EOFError  # The stream's own checksum comes last, and was not seen.
+    if extra := len(decompressor.unused_data):
+        raise chunk.damage("trailing-bytes", f"has {extra:,} trailing bytes")
+    return decoded
+
+
+def check_blosc_header(chunk: Chunk, head: bytes) -> None:
+    """A blosc chunk starts with 16 bytes that give its stored length."""
+    excess = chunk.payload_length - int.from_bytes(head[12:16], "little")
+    if excess < 0 or len(head) < 16:
+        raise chunk.damage("truncated", "is cut short")
+    if excess:
+        raise chunk.damage("trailing-bytes", f"has {excess:,} trailing bytes")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ptreecli.errors import DamageError, FormatError, PtreeError
-from ptreecli.formats.limits import MAX_HEADER_BYTES, check_limit
+from ptreecli.formats.limits import MAX_CONTAINERS, MAX_HEADER_BYTES, check_limit
 from ptreecli.storage.store import Location, damaged
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -50,8 +50,16 @@ def read_json(file: Location, limit: int = MAX_HEADER_BYTES) -> Any:
     check_limit("the size of the metadata", span.length, limit, file)
     data = span.read()
     refuse_lfs_pointer(data, file)
+    return parse_json(data, file)
+
+
+def parse_json(text: str | bytes, file: object, **options: Any) -> Any:
+    """A container takes some 20 times its two brackets in memory, so these are counted first."""
+    if len(text) > 2 * MAX_CONTAINERS:
+        count = sum(map(text.count, "[{")) if isinstance(text, str) else sum(map(text.count, b"[{"))
+        check_limit("the number of JSON containers", count, MAX_CONTAINERS, file)
     with parsing(file):
-        return json.loads(data)
+        return json.loads(text, **options)
 
 
 def read_object(file: Location, limit: int = MAX_HEADER_BYTES) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ptreecli.errors import DamageError, FormatError
 MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
 MAX_MANIFEST_BYTES = 512 << 20
 MAX_LEAVES = 1_000_000
+MAX_CONTAINERS = 16 * MAX_LEAVES  # The objects and lists in one JSON document.
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
 MAX_CHUNKS = 1 << 24  # In one array.

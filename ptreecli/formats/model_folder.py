@@ -10,15 +10,16 @@ from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.documents import parsing, read_object
+from ptreecli.formats.limits import MAX_LEAVES, check_limit
 from ptreecli.formats.probe import Probe
 from ptreecli.storage.requests import ask_each
-from ptreecli.storage.store import Location, damaged
-from ptreecli.tree.paths import Path
+from ptreecli.storage.store import FETCH_AGAIN, Location, damaged, missing
+from ptreecli.tree.paths import MAX_DEPTH, Path
 
 Leaf = TypeVar("Leaf")
 
 INDEX_SUFFIX = ".index.json"
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
+_SHARD = re.compile(r"(.*)-([0-9]{5,6})-of-(0*[0-9]{1,4})(\.\w+)")
 _MAIN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".py", "LICENSE")
 
@@ -37,17 +38,25 @@ def read_weights(
         index = _choose(probe.files_named(suffix + INDEX_SUFFIX), folder)
         companions = set(probe.files_named(*_COMPANION_SUFFIXES))
         companions -= set(probe.files_named(INDEX_SUFFIX))
-        checkpoint.companions = {name: folder / name for name in sorted(companions)}
+        # A download that was cut off leaves links to nothing.
+        files = {name: folder / name for name in sorted(companions)}
+        checkpoint.companions = {name: file for name, file in files.items() if file.span()}
+        for name in sorted(files.keys() - checkpoint.companions.keys()):
+            checkpoint.findings.append(Finding.of(missing(files[name]), "warning"))
     else:
         folder, present, index = probe.location.parent, [], probe.location.name
     weight_map, metadata = _read_index(folder / index) if index else (None, {})
     shards = sorted(set(weight_map.values())) if weight_map else _unindexed(present, folder)
     if not index and len(shards) > 1:
         message = "the index of the shards is missing, so a lost array would go unnoticed"
-        checkpoint.findings.append(Finding("warning", "missing-index", message, str(folder)))
+        checkpoint.findings.append(
+            Finding("warning", "missing-index", message, str(folder), hint=FETCH_AGAIN)
+        )
     for name in sorted(set(present) - set(shards)):
         message = "this file is not one of the checkpoint's shards, and is not read"
-        checkpoint.findings.append(Finding("warning", "stray-file", message, str(folder / name)))
+        hint = "Remove it if it is left over: tools that load every file may use it."
+        file = str(folder / name)
+        checkpoint.findings.append(Finding("warning", "stray-file", message, file, hint=hint))
 
     def read_shard(name: str) -> Mapping[str, Leaf] | None:
         with checkpoint.noting_faults():
@@ -63,12 +72,18 @@ def read_weights(
     return _assemble(checkpoint, folder, contents, weight_map), metadata
 
 
+def path_of(name: str) -> Path:
+    """For messages: about where the array of this name lies in the tree."""
+    return Path(*name.split(".", MAX_DEPTH))
+
+
 def _read_index(file: Location) -> tuple[dict[str, str], Mapping[str, Any]]:
     document = read_object(file)
     with parsing(file, "index"):
         weight_map = dict(document["weight_map"].items())
         if not weight_map or not all(isinstance(shard, str) for shard in weight_map.values()):
             raise ValueError("it names no files")
+        check_limit("the number of arrays", len(weight_map), MAX_LEAVES, file)
         return weight_map, dict(document.get("metadata") or {})
 
 
@@ -84,11 +99,14 @@ def _choose(names: list[str], folder: Location) -> str | None:
 
 def _unindexed(present: list[str], folder: Location) -> list[str]:
     matches = [match for match in map(_SHARD.fullmatch, present) if match]
-    families = {(match[1], match[3], match[4]) for match in matches}
+    families = {(match[1], len(match[2]), match[3], match[4]) for match in matches}
     if len(families) != 1:
         return list(filter(None, [_choose(present, folder)]))
-    stem, total, suffix = families.pop()
-    return [f"{stem}-{number:05}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
+    stem, width, total, suffix = families.pop()
+    # Shards count from 1, but some writers start at 0, and end at the total or one below it.
+    numbers = {int(match[2]) for match in matches}
+    numbers |= set(range(1, int(total) + (0 not in numbers)))
+    return [f"{stem}-{number:0{width}}-of-{total}{suffix}" for number in sorted(numbers)]
 
 
 def _assemble(
@@ -104,7 +122,7 @@ def _assemble(
             if home == shard and name not in named:
                 named[name] = leaf
                 continue
-            file, path = str(folder / shard), Path(*name.split("."))
+            file, path = str(folder / shard), path_of(name)
             if weight_map is None:
                 message = "another shard has an array of this name too"
                 checkpoint.faults.append(damaged("duplicate-name", message, file, path))
@@ -123,6 +141,6 @@ def _assemble(
     for name, shard in (weight_map or {}).items():
         if name not in named and contents[shard] is not None:
             message = "the index puts this array here, but the shard does not hold it"
-            path = Path(*name.split("."))
+            path = path_of(name)
             checkpoint.faults.append(damaged("missing-array", message, folder / shard, path))
     return named

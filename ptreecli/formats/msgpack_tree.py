@@ -42,6 +42,8 @@ _SHORT = {
 }
 _ARRAY, _COMPLEX, _NUMPY_SCALAR, _TUPLE = 1, 2, 3, 4
 _CHUNKED = "__msgpack_chunked_array__"
+_ELSEWHERE = "//GDAPlaceholder:"  # Stands for an array in a folder beside the file.
+_MOST_VALUES = 8 * MAX_LEAVES
 _READ_AHEAD = 4096
 
 
@@ -72,11 +74,13 @@ class _Scanner:
     def value(self, depth: int) -> Any:
         check_limit("the depth of the tree", depth, MAX_DEPTH, self._file)
         self._values += 1
-        check_limit("the number of values", self._values, 8 * MAX_LEAVES, self._file)
+        check_limit("the number of values", self._values, _MOST_VALUES, self._file)
         kind, count = self._head()
         if kind == "value":
             return count
         self._span.part(self.position, count)  # Every member takes at least a byte.
+        if kind in ("map", "array"):
+            check_limit("the number of values", self._values + count, _MOST_VALUES, self._file)
         if kind == "map":
             return self._map(count, depth)
         if kind == "array":
@@ -85,7 +89,10 @@ class _Scanner:
             return self._extension(count, depth)
         self._inline_bytes += count
         check_limit("the size of the strings", self._inline_bytes, MAX_HEADER_BYTES, self._file)
-        return self._take(count).decode() if kind == "str" else self._take(count)
+        if kind == "bin":
+            return self._take(count)
+        text = self._take(count).decode()
+        return Opaque("a flax array that is stored apart") if text.startswith(_ELSEWHERE) else text
 
     def _head(self) -> tuple[str, Any]:
         """A value's kind and length; or `value` and the value, if that is all of it."""
@@ -118,19 +125,25 @@ class _Scanner:
         if code in (_ARRAY, _NUMPY_SCALAR):
             value = self._array(depth)
         elif code == _COMPLEX:
-            value = complex(*map(float, self.value(depth + 1)))
+            value = complex(*self._list(depth))
         elif code == _TUPLE:
-            value = tuple(self.value(depth + 1))
+            value = tuple(self._list(depth))
         else:
             value, self.position = Opaque(f"msgpack extension {code}"), end
         if self.position != end:
             raise ValueError("an extension has another length than it says")
         return value
 
+    def _list(self, depth: int) -> list[Any]:
+        members = self.value(depth + 1)
+        if not isinstance(members, list):
+            raise ValueError("an extension does not hold a list")
+        return members
+
     def _array(self, depth: int) -> RawArray:
         if self._head() != ("array", 3):
             raise ValueError("an array is not a shape, a dtype and bytes")
-        shape, name = checked_shape(self.value(depth), self._file), self.value(depth)
+        shape, name = checked_shape(self.value(depth + 1), self._file), self.value(depth + 1)
         name = name.decode() if isinstance(name, bytes) else name
         if name not in BY_NAME:
             raise FormatError(f"the dtype {name!r:.40} is not supported")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from ptreecli.errors import DamageError, UsageError
+from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats import runs
 from ptreecli.formats.checkpoint import Checkpoint
-from ptreecli.formats.documents import refuse_lfs_pointer
+from ptreecli.formats.documents import read_object, refuse_lfs_pointer
+from ptreecli.formats.orbax import files as orbax
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.table import CERTAIN, LIKELY
 from ptreecli.storage.staging import SUFFIX
-from ptreecli.storage.store import Location
+from ptreecli.storage.store import Location, missing
+
+_MOST_LOOKS = 4
 
 
 def examine(location: Location) -> Checkpoint | runs.Run:
@@ -36,7 +39,23 @@ def examine(location: Location) -> Checkpoint | runs.Run:
         return run
     from ptreecli.formats.refusals import unrecognised
 
+    _refuse_remains(probe)
     raise unrecognised(probe)
+
+
+def _refuse_remains(probe: Probe) -> None:
+    """A folder that has lost the very file by which it is recognised is damaged, not unknown."""
+    from ptreecli.formats.native import nodes, reader
+
+    if orbax.has_tree_parts(probe.files, probe.folders):
+        raise missing(probe.location / orbax.TREE_METADATA)
+    for name in sorted(probe.folders)[:_MOST_LOOKS]:
+        try:
+            node = read_object(probe.location / name / "zarr.json")
+        except (DamageError, FormatError):
+            continue
+        if nodes.is_ours(node) and not nodes.is_root(node):
+            raise reader.rootless(probe.location)
 
 
 def examine_step(run: runs.Run, step: int) -> Checkpoint:

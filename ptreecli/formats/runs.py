@@ -45,6 +45,9 @@ def find_run(probe: Probe) -> Run | None:
             continue
         if step["suffix"] in (None, *_STEP_SUFFIXES):
             steps = series.setdefault((step["prefix"], step["suffix"] or ""), {})
+            if twin := steps.get(int(step["number"])):
+                message = f"holds {twin.name} and {name}, which are the same step"
+                raise UsageError(message, file=probe.location, hint="Name the one that you mean.")
             steps[int(step["number"])] = probe.location / name
     if len(series) > 1:
         kinds = ", ".join(f"{prefix}N{suffix}" for prefix, suffix in list(series)[:6])

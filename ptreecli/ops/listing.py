@@ -7,6 +7,7 @@ from typing import Any
 
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.leaf import ArrayLeaf
+from ptreecli.tree import encoding
 from ptreecli.tree.nodes import Json, Opaque, Record
 from ptreecli.tree.paths import Path
 
@@ -48,4 +49,15 @@ def listing(checkpoint: Checkpoint, more: Mapping[Path, Mapping[str, Any]]) -> d
             {"path": list(path.keys), **leaf_fields(leaf), **more.get(path, {})}
             for path, leaf in checkpoint.leaves()
         ],
+        "nodes": _nodes(checkpoint.tree),
     }
+
+
+def _nodes(tree: Any) -> list[dict[str, Any]]:
+    """What the leaves do not tell: the kinds of the containers, and what walks reported."""
+    entries = encoding.encode(tree, lambda path, leaf: {})
+    return [
+        {name: entry[name] for name in ("path", "node", "length", "reports") if name in entry}
+        for entry in entries
+        if "length" in entry or "reports" in entry
+    ]

@@ -17,9 +17,15 @@ def node_bytes(document: Mapping[str, Any], **attributes: Any) -> bytes:
     return compact_json({**document, "attributes": {MARKER: VERSION, **attributes}}).encode()
 
 
-def is_ours(document: Mapping[str, Any]) -> bool:
+def is_root(document: Mapping[str, Any]) -> bool:
     attributes = document.get("attributes")
-    return isinstance(attributes, dict) and (MARKER in attributes or KEY in attributes)
+    return isinstance(attributes, dict) and isinstance(attributes.get(KEY), dict)
+
+
+def is_ours(document: Mapping[str, Any]) -> bool:
+    """Also where one of the words that tell is damaged."""
+    marked = (MARKER in field for field in document.values() if isinstance(field, dict))
+    return is_root(document) or any(marked)
 
 
 def checksum(manifest: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ from ptreecli.formats.documents import malformed, parsing, read_object
 from ptreecli.formats.limits import MAX_MANIFEST_BYTES
 from ptreecli.formats.native import nodes
 from ptreecli.formats.zarr.array import ChunkedArray
-from ptreecli.formats.zarr.files import owner_of
+from ptreecli.formats.zarr.files import owner_of, stray_chunks
 from ptreecli.formats.zarr.layout import V3_METADATA, parse_layout
 from ptreecli.storage.requests import ask_each
 from ptreecli.storage.store import Location, damaged
@@ -28,7 +28,8 @@ Arrays = dict[str, tuple[Path, ChunkedArray]]
 
 def read(checkpoint: Checkpoint, root: Location, document: Mapping[str, Any]) -> None:
     file = root / V3_METADATA
-    manifest = document["attributes"].get(description.KEY)
+    with parsing(file):
+        manifest = document["attributes"].get(description.KEY)
     if manifest is None:
         raise rootless(root)
     description.check_version(manifest, file)
@@ -80,10 +81,13 @@ def _groups(checkpoint: Checkpoint) -> set[str]:
 def _audit(root: Location, arrays: Arrays, groups: set[str]) -> Iterator[Finding]:
     documents: dict[str, tuple[Path, ChunkedArray] | None] = dict.fromkeys(sorted(groups))
     documents.update({f"{key}/{V3_METADATA}": array for key, array in arrays.items()})
-    for key in root.files():
-        if key.endswith(V3_METADATA) and key not in documents:
+    present = root.files()
+    for key in present:
+        if key.endswith(f"/{V3_METADATA}") and key not in documents:
             message = "this node has no entry in the tree, so ptree does not read it"
-            yield Finding("warning", "orphan-array", message, str(root / key))
+            hint = "Another tool has added it. Use `ptree merge` to add arrays."
+            yield Finding("warning", "orphan-array", message, str(root / key), hint=hint)
+    yield from stray_chunks(present, arrays, arrays)
     found = ask_each(root, lambda key: _check_node(root / key, documents[key]), documents)
     yield from filter(None, found)
 
@@ -96,7 +100,7 @@ def _check_node(file: Location, array: tuple[Path, ChunkedArray] | None) -> Find
         else:
             is_array = document.get("node_type") == "array"
             agrees = is_array and parse_layout(document, file) == array[1].layout
-        if not (agrees and nodes.is_ours(document)):
+        if not (agrees and "attributes" in document and nodes.is_ours(document)):
             raise malformed(file, "this node's metadata is not what the root recorded")
     except PtreeError as error:
         hint = "ptree reads the root's record instead; `ptree convert` makes a sound copy."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 TREE_METADATA = "_METADATA"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 STRINGS = "_strings.json"
@@ -18,6 +20,12 @@ TREE_HANDLER = (
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 )
 PYTREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+
+
+def has_tree_parts(names: Collection[str], folders: Collection[str]) -> bool:
+    """Whether a folder with these files and folders holds something that only a tree has."""
+    databases = any(name.startswith("ocdbt.process_") for name in folders)
+    return databases or ARRAY_METADATA in folders or STRINGS in names or SHARDINGS in names
 
 
 def array_folder(name: str) -> str:

@@ -16,8 +16,9 @@ from ptreecli.formats.probe import Probe
 from ptreecli.storage.requests import ask_each
 
 
-def read_notes(checkpoint: Checkpoint, probe: Probe) -> dict[str, dict[str, str]]:
-    """The notes on each array, by its name."""
+def read_notes(checkpoint: Checkpoint, probe: Probe) -> tuple[dict[str, dict[str, str]], set[str]]:
+    """The notes on each array, by its name; and the arrays that are known to be keys or not."""
+    known: set[str] = set()
     notes: dict[str, dict[str, str]] = defaultdict(dict)
     if files.ARRAY_METADATA in probe.folders:
         folder = probe.location / files.ARRAY_METADATA
@@ -27,6 +28,7 @@ def read_notes(checkpoint: Checkpoint, probe: Probe) -> dict[str, dict[str, str]
             for document in ask_each(folder, lambda name: read_object(folder / name), names):
                 for entry in document["array_metadatas"]:
                     array = entry["array_metadata"]
+                    known.add(array["param_name"])
                     if kind := (array.get("ext_metadata") or {}).get("random_key_impl"):
                         notes[array["param_name"]]["prng_impl"] = str(kind)
     if probe.holds(files.SHARDINGS):
@@ -40,7 +42,7 @@ def read_notes(checkpoint: Checkpoint, probe: Probe) -> dict[str, dict[str, str]
                         notes[_decoded(name)]["sharding"] = sharding
         except DamageError as error:
             checkpoint.findings.append(Finding.of(error))  # The data reads right without it.
-    return notes
+    return notes, known
 
 
 def _decoded(name: str) -> str:

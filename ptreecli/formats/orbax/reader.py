@@ -24,11 +24,12 @@ _TREE_FILES = (files.TREE_METADATA, files.MSGPACK, MANIFEST)
 def read(probe: Probe) -> Checkpoint:
     checkpoint, step = Checkpoint("orbax", probe.location), dict[str, Any]()
     if probe.holds(files.STEP_METADATA):
-        step = read_object(probe.location / files.STEP_METADATA)
+        with checkpoint.noting_faults():
+            step = read_object(probe.location / files.STEP_METADATA)
         _check_commit(checkpoint, probe, step)
     custom = step.get("custom_metadata") or step.get("custom")
     handlers = step.get("item_handlers") or {}
-    if probe.holds(*_TREE_FILES) or not isinstance(handlers, dict):
+    if _is_tree(probe) or not isinstance(handlers, dict):
         reader = TreeReader(checkpoint, probe, ROOT)
         checkpoint.tree, checkpoint.owns = reader.read(), reader.owns
         custom = custom or reader.custom_metadata
@@ -67,7 +68,7 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
         with checkpoint.noting_faults():
             if runs.is_unfinished(name):
                 raise runs.unfinished(item.location)
-            if item.holds(*_TREE_FILES) or _handles(handler, "PyTree", "Standard"):
+            if _is_tree(item) or _handles(handler, "PyTree", "Standard"):
                 trees[name] = item
             elif file := _json_file(item):
                 attachments[name] = Attachment(read_json(item.location / file), file, handler)
@@ -93,6 +94,11 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
         return key in files.OWN_FILES or (name in owners and owners[name](inner))
 
     checkpoint.owns = owns
+
+
+def _is_tree(probe: Probe) -> bool:
+    """Also one that has lost the file with its structure."""
+    return probe.holds(*_TREE_FILES) or files.has_tree_parts(probe.files, probe.folders)
 
 
 def _handles(handler: str | None, *words: str) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ptreecli.errors import DamageError
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.documents import malformed, parsing, read_object
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
@@ -17,13 +17,14 @@ from ptreecli.formats.orbax import files
 from ptreecli.formats.orbax.notes import read_notes
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.zarr.array import ChunkedArray
-from ptreecli.formats.zarr.files import owner_of
+from ptreecli.formats.zarr.files import owner_of, stray_chunks
 from ptreecli.formats.zarr.layout import V2_METADATA, V3_METADATA, read_layout
 from ptreecli.storage import ocdbt
 from ptreecli.storage.requests import ask_each
-from ptreecli.storage.store import FETCH_AGAIN
+from ptreecli.storage.store import FETCH_AGAIN, damaged
+from ptreecli.tree.branches import is_hollow
 from ptreecli.tree.nodes import Opaque
-from ptreecli.tree.paths import MAX_DEPTH, Key, Path
+from ptreecli.tree.paths import MAX_DEPTH, Key, Path, listing
 from ptreecli.tree.record import leaves, plain
 
 _ARRAY_TYPES = ("np.ndarray", "jax.Array", "scalar")
@@ -69,13 +70,17 @@ class TreeReader:
         self._arrays = {
             files.array_folder(leaf.name) for _, leaf in stored if leaf.type != "string"
         }
-        self._store, self._notes = self._folder, read_notes(self._checkpoint, self._probe)
+        self._store, faults = self._folder, len(self._checkpoint.faults)
+        self._notes, described = read_notes(self._checkpoint, self._probe)
+        notes_are_sound = len(self._checkpoint.faults) == faults
         if self._is_database and (self._arrays or self._probe.holds(ocdbt.MANIFEST)):
             self._store = ocdbt.mount(self._folder)
-        self._survey()
+        present = self._survey()
         values = iter(ask_each(self._store, self._resolve, stored))
         entries = [(p, next(values) if isinstance(leaf, _Stored) else leaf) for p, leaf in entries]
-        self._warn_of_lost_key_types(entries)
+        if notes_are_sound:
+            self._warn_of_lost_key_types(entries, described)
+        self._checkpoint.add_audit(lambda: self._audit(entries, stored, present))
         with parsing(self._folder / files.TREE_METADATA):
             return _nest(entries, 0)
 
@@ -140,8 +145,8 @@ class TreeReader:
                 )
                 self._checkpoint.faults.append(fault)
 
-    def _survey(self) -> None:
-        """Add up the stored bytes, and find the arrays that the tree does not mention."""
+    def _survey(self) -> Collection[str]:
+        """The keys in the store. Adds up their bytes, and finds arrays that the tree lacks."""
         checkpoint, present = self._checkpoint, self._store.files()
         size = sum(stamp.size for stamp in present.values())
         checkpoint.stored_bytes = (checkpoint.stored_bytes or 0) + size
@@ -149,24 +154,53 @@ class TreeReader:
         words = ["ocdbt" if self._is_database else "plain", version] if self._arrays else []
         checkpoint.details += [word for word in words if word not in checkpoint.details]
         for key in present:
-            if key.endswith(self._array_file) and posixpath.dirname(key) not in self._arrays:
-                message = (
-                    f"the array {posixpath.dirname(key)!r} has no tree entry, so it is not read"
-                )
-                hint = f"{files.TREE_METADATA} may have lost an entry. {FETCH_AGAIN}"
-                finding = Finding("error", "orphan-array", message, str(self._folder), hint=hint)
-                checkpoint.findings.append(finding)
+            folder, name = posixpath.split(key)
+            if name in (V2_METADATA, V3_METADATA) and folder not in self._arrays:
+                checkpoint.findings.append(self._orphan(f"the array {folder!r}"))
+        return present
+
+    def _orphan(self, what: str) -> Finding:
+        message = f"{what} has no tree entry, so it is not read"
+        hint = f"{files.TREE_METADATA} may have lost an entry. {FETCH_AGAIN}"
+        return Finding("error", "orphan-array", message, str(self._folder), hint=hint)
+
+    def _audit(
+        self,
+        entries: list[tuple[Path, Any]],
+        stored: list[tuple[Path, _Stored]],
+        present: Collection[str],
+    ) -> Iterator[Finding]:
+        """Find the chunks, strings and inline values that nothing in the tree refers to."""
+        names = {path: files.array_folder(leaf.name) for path, leaf in stored}
+        arrays = {
+            names[path]: (self._full(path), leaf)
+            for path, leaf in entries
+            if isinstance(leaf, ChunkedArray)
+        }
+        yield from stray_chunks(present, arrays, self._arrays)
+        if self._probe.holds(files.STRINGS):
+            used = {tuple(files.string_keys(s.name)) for _, s in stored if s.type == "string"}
+            with parsing(self._folder / files.STRINGS):
+                texts = [path for path, text in leaves(self._strings) if isinstance(text, str)]
+            for path in texts:
+                if path.keys not in used:
+                    yield self._orphan(f"the string {'/'.join(map(str, path.keys))!r}")
+        if self._is_typed and self._probe.holds(files.MSGPACK):
+            listed = {tuple(map(str, path.keys)) for path, _ in entries}
+            for keys, leaf in self._inline_values.items():
+                if keys not in listed and not (isinstance(leaf, _Stored) or is_hollow(leaf)):
+                    yield self._orphan(f"the value {'.'.join(keys)!r}")
 
     def _resolve(self, entry: tuple[Path, _Stored]) -> Any:
         path, leaf = entry
         try:
-            return self._string(leaf.name) if leaf.type == "string" else self._array(leaf)
+            return self._string(leaf.name) if leaf.type == "string" else self._array(path, leaf)
         except DamageError as error:
             error.path = self._full(path)
             self._checkpoint.faults.append(error)
-            return Opaque("damaged")
+            return DAMAGED
 
-    def _array(self, leaf: _Stored) -> Any:
+    def _array(self, path: Path, leaf: _Stored) -> Any:
         folder = self._store / files.array_folder(leaf.name)
         layout = read_layout(folder / self._array_file)
         # Before the flag existed, a zarr 2 array with no fill value was still written in full.
@@ -180,7 +214,9 @@ class TreeReader:
         if array.shape:
             raise malformed(folder, "a scalar is stored as an array")
         value = array.read().item()
-        self._checkpoint.findings += array.faults(thorough=False)
+        self._checkpoint.findings += [
+            finding._replace(path=self._full(path)) for finding in array.faults(thorough=True)
+        ]
         return value
 
     @functools.cached_property
@@ -192,19 +228,28 @@ class TreeReader:
         for key in files.string_keys(name):
             value = value.get(key) if isinstance(value, dict) else None
         if not isinstance(value, str):
-            raise malformed(self._folder / files.STRINGS, "this string is missing")
+            raise damaged("missing-array", "this string is missing", self._folder / files.STRINGS)
         return value
 
-    def _warn_of_lost_key_types(self, entries: list[tuple[Path, Any]]) -> None:
-        if files.ARRAY_METADATA in self._probe.folders:
+    def _warn_of_lost_key_types(self, entries: list[tuple[Path, Any]], described: set[str]) -> None:
+        if not self._is_typed:
             return
         # Orbax copies `write_shape` from the very files that hold the key types.
-        described = self._metadata.get("tree_metadata", {}).values()
-        had_files = any("write_shape" in entry["value_metadata"] for entry in described)
-        if had_files and any(_may_be_key(leaf) for _, leaf in entries):
-            message = "this folder is missing, so PRNG keys read as plain uint32 arrays"
+        typed = zip(entries, self._metadata["tree_metadata"].values(), strict=True)
+        doubtful = [
+            self._full(path)
+            for (path, leaf), entry in typed
+            if "write_shape" in entry["value_metadata"]
+            and _may_be_key(leaf)
+            and str(path) not in described
+        ]
+        if doubtful:
+            message = (
+                f"the records of {listing(doubtful, 3)} are missing, so a PRNG key among them "
+                "reads as a plain uint32 array"
+            )
             file = str(self._folder / files.ARRAY_METADATA)
-            finding = Finding("warning", "missing-file", message, file, hint=FETCH_AGAIN)
+            finding = Finding("warning", "lost-key-types", message, file, hint=FETCH_AGAIN)
             self._checkpoint.findings.append(finding)
 
     def _full(self, path: Path) -> Path:
@@ -220,6 +265,8 @@ def _may_be_key(leaf: Any) -> bool:
 def _key(segment: dict[str, Any]) -> Key:
     if segment["key_type"] not in (files.POSITION, files.KEY):
         raise ValueError(f"the key type {segment['key_type']!r}")
+    if not isinstance(segment["key"], str | int):
+        raise ValueError(f"the key {segment['key']!r}")
     return int(segment["key"]) if segment["key_type"] == files.POSITION else str(segment["key"])
 
 

@@ -12,11 +12,11 @@ from ptreecli.arrays.dtypes import BY_NAME, ElementType
 from ptreecli.arrays.windows import Shape
 from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.checkpoint import Checkpoint
-from ptreecli.formats.documents import parsing, refuse_lfs_pointer
-from ptreecli.formats.limits import MAX_HEADER_BYTES, check_limit, checked_shape
+from ptreecli.formats.documents import parse_json, parsing, refuse_lfs_pointer
+from ptreecli.formats.limits import MAX_HEADER_BYTES, MAX_LEAVES, check_limit, checked_shape
+from ptreecli.formats.model_folder import path_of
 from ptreecli.formats.raw import PackedArray, RawArray
 from ptreecli.storage.store import Location, Span, damaged, trailing, truncated
-from ptreecli.tree.paths import Path
 
 SUFFIX = ".safetensors"
 METADATA = "__metadata__"
@@ -64,8 +64,11 @@ def read(checkpoint: Checkpoint, file: Location) -> tuple[dict[str, RawArray], d
             raise ValueError("it is not JSON")
         text = span.part(_LENGTH_BYTES, length)
         check_limit("the size of the header", length, MAX_HEADER_BYTES, file)
-        entries = json.loads(text.read().decode(), object_pairs_hook=_without_duplicates)
-        metadata = entries.pop(METADATA, None) or {}
+        data = text.read()
+        check_limit("the number of arrays", data.count(b'"data_offsets"'), MAX_LEAVES, file)
+        entries = parse_json(data.decode(), file, object_pairs_hook=_without_duplicates)
+        metadata = entries.pop(METADATA, None)
+        metadata = {} if metadata is None else metadata
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError(f"{METADATA} holds more than strings")
         start = text.offset + length
@@ -85,7 +88,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _array(file: Location, start: int, name: str, entry: Mapping[str, Any]) -> RawArray:
     if entry["dtype"] not in ELEMENTS:
-        raise FormatError(f"the dtype {entry['dtype']!r:.40} is unknown", path=_path(name))
+        raise FormatError(f"the dtype {entry['dtype']!r:.40} is unknown", path=path_of(name))
     element, shape = ELEMENTS[entry["dtype"]], checked_shape(entry["shape"], file)
     begin, end = entry["data_offsets"]
     if not (type(begin) is type(end) is int and begin >= 0):
@@ -105,12 +108,8 @@ def _check_coverage(
             code, message = "overlapping-offsets", f"its data overlaps that of {last!r}"
             if array.span.offset > end:
                 code, message = "unclaimed-bytes", "bytes before its data belong to no array"
-            checkpoint.faults.append(damaged(code, message, file, _path(name)))
+            checkpoint.faults.append(damaged(code, message, file, path_of(name)))
         end, last = max(end, array.span.offset + array.span.length), name
     if size != end:
         fault = truncated(file, size, end) if size < end else trailing(file, size - end)
         checkpoint.faults.append(fault)
-
-
-def _path(name: str) -> Path:
-    return Path(*name.split("."))

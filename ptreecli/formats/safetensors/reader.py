@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ptreecli.findings import Finding
 from ptreecli.formats import description, flat
 from ptreecli.formats.checkpoint import Checkpoint, Extras
 from ptreecli.formats.model_folder import read_weights
@@ -14,9 +15,11 @@ from ptreecli.storage.store import Location
 def read(probe: Probe) -> Checkpoint:
     checkpoint = Checkpoint("safetensors", probe.location)
     by_file: dict[str, dict[str, str]] = {}
+    sizes: list[int] = []
 
     def read_file(file: Location) -> dict[str, RawArray]:
         arrays, by_file[file.key] = header.read(checkpoint, file)
+        sizes.append(file.size() or 0)
         return arrays
 
     arrays, index_metadata = read_weights(checkpoint, probe, header.SUFFIX, read_file)
@@ -24,4 +27,16 @@ def read(probe: Probe) -> Checkpoint:
     walk = index_metadata.get(description.KEY, metadata.pop(description.KEY, None))
     checkpoint.extras = Extras(metadata)
     flat.set_tree(checkpoint, arrays, walk)
+    # Some writers count the files' headers too.
+    honest = (checkpoint.stored_bytes, sum(sizes))
+    listed = index_metadata.get("total_size")
+    if (
+        listed is not None
+        and listed not in honest
+        and not (checkpoint.faults or checkpoint.findings)
+    ):
+        message = f"the index gives a total size of {listed!r:.30}, and the arrays take {honest[0]}"
+        hint = "The arrays are read from the shards. If those are right, make the index again."
+        finding = Finding("warning", "stale-index", message, str(probe.location), hint=hint)
+        checkpoint.add_audit(lambda: [finding])
     return checkpoint

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,7 +14,8 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.errors import DamageError
 from ptreecli.findings import Finding
-from ptreecli.formats.codecs import CHECKSUM_BYTES, Chunk, crc32c
+from ptreecli.formats.codecs import CHECKSUM_BYTES, Chunk, check_blosc_header, crc32c
+from ptreecli.formats.documents import parsing
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.raw import c_strides, gather
 from ptreecli.formats.scratch import Scratch, is_large
@@ -25,7 +27,9 @@ from ptreecli.storage.store import FETCH_AGAIN, Location, Span
 Index = tuple[int, ...]
 
 ABSENT_ENTRY = b"\xff" * INDEX_ENTRY_BYTES
-_MOST_FAULTS = 1000  # In one array. Its metadata may claim millions of chunks.
+# In one array, whose metadata may claim millions of chunks:
+_MOST_MISSES = 256  # Absent files are asked for one by one until a listing is the cheaper way.
+_MOST_NAMED = 64  # Lost files that get a finding each.
 
 
 class ChunkedArray(ArrayLeaf):
@@ -57,7 +61,7 @@ class ChunkedArray(ArrayLeaf):
 
     @property
     def has_checksums(self) -> bool:
-        return self.layout.encoding.checksum
+        return self.layout.encoding.verifies or self.layout.zstd_checksum
 
     @property
     def overhead(self) -> int:
@@ -76,7 +80,7 @@ class ChunkedArray(ArrayLeaf):
             target = out[windows.selector(part, window)]
             chunk = self.chunk(index, scratch)
             if chunk is None:
-                bits_of(target)[...] = self._fill_bits()
+                bits_of(target)[...] = bits_of(self.fill_value())
                 continue
             read_into = functools.partial(scratch.read_chunk, chunk)
             gather(read_into, strides, windows.relative(part, cell), target, scratch.block)
@@ -115,36 +119,55 @@ class ChunkedArray(ArrayLeaf):
             (expected,) = struct.unpack_from("<I", self.checksums, place * CHECKSUM_BYTES)
         return Chunk(span, layout.encoding, layout.chunk_bytes, name, expected)
 
+    def stored_files(self) -> Iterator[Index]:
+        """The files that exist, in C order. This takes as long as they are many, however many
+        the shape claims."""
+        misses = 0
+        for file_index in windows.cells(windows.whole(self.shape), self.layout.file):
+            if (self.origin / self.layout.key(file_index)).span():
+                yield file_index
+            elif (misses := misses + 1) >= _MOST_MISSES:
+                listed = map(self.layout.file_index, self.origin.files())
+                yield from sorted(each for each in listed if each and each > file_index)
+                return
+
     def faults(self, *, thorough: bool) -> Iterator[Finding]:
-        absent = damaged = 0
+        layout, stored, absent = self.layout, set(), math.prod(self.layout.grid)
         with Scratch() as scratch:
-            for file_index in windows.cells(windows.whole(self.shape), self.layout.file):
+            for file_index in self.stored_files():
+                stored.add(file_index)
+                absent -= windows.volume(layout.chunks_of(file_index))
                 try:
                     absent += self._check_file(file_index, scratch, thorough)
                 except DamageError as error:
-                    damaged += 1
                     yield Finding.of(error)
-                if max(absent, damaged) >= _MOST_FAULTS:
-                    break
-        if absent:
-            count = f"{'at least ' * (absent >= _MOST_FAULTS)}{absent:,}"
+        if absent and self.complete:
+            yield from self._lost_files(stored)
+        elif absent:
             yield Finding(
                 "warning",
                 "absent-chunks",
-                f"{count} of {math.prod(self.layout.grid):,} chunks are absent, and read as the "
+                f"{absent:,} of {math.prod(layout.grid):,} chunks are absent, and read as the "
                 "fill value: the writer may have left them out, or they may be lost",
                 str(self.origin),
                 hint="Compare it with a copy that you trust, if there is one.",
             )
 
+    def _lost_files(self, stored: set[Index]) -> Iterator[Finding]:
+        grid = windows.grid_shape(self.shape, self.layout.file)
+        every = windows.cells(windows.whole(self.shape), self.layout.file)
+        lost = itertools.islice((each for each in every if each not in stored), _MOST_NAMED)
+        for key in map(self.layout.key, lost):
+            yield Finding.of(self._lost(key, self.origin / key))
+        if (more := math.prod(grid) - len(stored) - _MOST_NAMED) > 0:
+            message = f"{more:,} more of its {math.prod(grid):,} chunk files are missing"
+            yield Finding("error", "missing-chunk", message, str(self.origin), hint=FETCH_AGAIN)
+
     def _check_file(self, file_index: Index, scratch: Scratch, thorough: bool) -> int:
         """Raise on damage; return how many of the file's chunks were left out."""
         layout, held = self.layout, self.layout.chunks_of(file_index)
-        span = self.file(file_index)
-        if span is None:
-            return windows.volume(held)
         if layout.shard is not None and not thorough:
-            self._check_shard_length(file_index, span)
+            self._check_shard_length(file_index, (self.origin / layout.key(file_index)).require())
             return 0
         absent = 0
         for index in windows.cells(held, (1,) * len(held)):
@@ -159,8 +182,13 @@ class ChunkedArray(ArrayLeaf):
         return absent
 
     def _check_framing(self, chunk: Chunk, scratch: Scratch) -> None:
-        if chunk.encoding.compression == "zstd" and not outermost(self.origin).store.remote:
+        if outermost(self.origin).store.remote:
+            return
+        last = chunk.encoding.codecs[-1].name if chunk.encoding.codecs else None
+        if chunk.encoding.compression == "zstd":
             FrameCheck(chunk).seek(scratch.reader(chunk.span.source))
+        elif last == "blosc":
+            check_blosc_header(chunk, chunk.span.part(0, min(chunk.payload_length, 16)).read())
 
     def _in_shard(self, index: Index, scratch: Scratch) -> tuple[Span | None, str]:
         counts = self.layout.chunks_per_file
@@ -177,7 +205,11 @@ class ChunkedArray(ArrayLeaf):
         span, table = shard
         entry = table[place * INDEX_ENTRY_BYTES : (place + 1) * INDEX_ENTRY_BYTES]
         if entry != ABSENT_ENTRY:
-            return span.part(*struct.unpack("<QQ", entry)), name
+            offset, length = struct.unpack("<QQ", entry)
+            if offset + length > span.length:
+                shard_file = Chunk(span, self.layout.encoding, 0, self.layout.key(file_index))
+                raise shard_file.damage("truncated", "is shorter than its index says")
+            return Span(span.source, span.offset + offset, length), name
         if self.complete:
             raise self._lost(name, span.source)
         return None, name
@@ -199,6 +231,14 @@ class ChunkedArray(ArrayLeaf):
             # The only chunk's own length tells a short file from a long one.
             rest.check_length()
             self._check_framing(rest, scratch)
+        if self._stored_bytes is not None:
+            files = (self.origin / layout.key(each) for each in self.stored_files())
+            sizes = [file.size() or 0 for file in files]
+            none_lost = len(sizes) == math.prod(windows.grid_shape(self.shape, layout.file))
+            if none_lost and (excess := sum(sizes) - self._stored_bytes):
+                if excess > 0:
+                    raise rest.damage("trailing-bytes", f"has {excess:,} trailing bytes")
+                raise rest.damage("truncated", f"is cut short by {-excess:,} bytes")
         raise rest.damage("bad-index", "has a damaged index: it is cut short, extended or altered")
 
     def _check_shard_length(self, file_index: Index, span: Span) -> None:
@@ -219,11 +259,12 @@ class ChunkedArray(ArrayLeaf):
         message = f"chunk {name} is missing"
         return DamageError(message, code="missing-chunk", chunk=name, file=file, hint=FETCH_AGAIN)
 
-    def _fill_bits(self) -> Array:
+    def fill_value(self) -> Array:
+        """What an absent chunk reads as."""
         from ptreecli.arrays.literals import fill_bytes
 
-        value = np.frombuffer(fill_bytes(self.element, self.layout.fill), self.dtype)
-        return bits_of(value).reshape(())
+        with parsing(self.origin):
+            return np.frombuffer(fill_bytes(self.element, self.layout.fill), self.dtype).reshape(())
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 from typing import Any, NamedTuple
 
 from ptreecli.arrays import windows
@@ -21,6 +22,11 @@ INDEX_ENTRY_BYTES = 16
 ZSTD_LEVEL = 1
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_V3_FIELDS = {
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
+    *("fill_value", "codecs", "attributes", "storage_transformers", "dimension_names"),
+}
 
 
 class UnsupportedArrayError(FormatError):
@@ -40,6 +46,7 @@ class Layout(NamedTuple):
     order: tuple[int, ...] | None = None  # The axes from slowest to fastest, if not C order.
     index_first: bool = False
     index_checksum: bool = True
+    zstd_checksum: bool = False  # The metadata says that the frames hold their own.
 
     @property
     def file(self) -> Shape:
@@ -66,6 +73,15 @@ class Layout(NamedTuple):
 
     def key(self, file_index: tuple[int, ...]) -> str:
         return self.separator.join([*self.key_prefix, *map(str, file_index)]) or "0"
+
+    def file_index(self, key: str) -> tuple[int, ...] | None:
+        """The inverse of `key`. None for a key that is no file of this array."""
+        numbers = key.split(self.separator)[len(self.key_prefix) :] if self.shape else []
+        if len(numbers) != len(self.shape) or not all(map(_NUMBER.fullmatch, numbers)):
+            return None
+        index = tuple(map(int, numbers))
+        inside = all(i * n < end for i, n, end in zip(index, self.file, self.shape, strict=True))
+        return index if inside and self.key(index) == key else None
 
     def chunks_of(self, file_index: tuple[int, ...]) -> windows.Window:
         """The part of the chunk grid that one file holds."""
@@ -125,6 +141,8 @@ def _parse(document: Any) -> Layout:
         raise ValueError(f"the separator {layout.separator!r}")
     if not len(layout.shape) == len(layout.chunk) == len(layout.file):
         raise ValueError("the chunks have another rank than the array")
+    if not isinstance(layout.fill, int | float | str | list | None):
+        raise ValueError(f"the fill value {layout.fill!r}")
     if 0 in layout.shape:  # Some writers then give chunks no extent either.
         return layout._replace(chunk=tuple([max(n, 1) for n in layout.chunk]), shard=None)
     if 0 in layout.file or any(f % c for f, c in zip(layout.file, layout.chunk, strict=True)):
@@ -150,6 +168,7 @@ def _parse_v2(document: dict[str, Any]) -> Layout:
         separator=document.get("dimension_separator") or ".",
         big_endian=code[0] == ">",
         order={"C": None, "F": tuple(reversed(range(len(shape))))}[document["order"]],
+        zstd_checksum=any(step["id"] == "zstd" and bool(step.get("checksum")) for step in steps),
     )
 
 
@@ -157,6 +176,9 @@ def _parse_v3(document: dict[str, Any]) -> Layout:
     name, _ = _extension(document["data_type"])
     if name not in BY_NAME:
         raise UnsupportedArrayError(f"a zarr array of dtype {name:.60}")
+    for field in document.keys() - _V3_FIELDS:
+        if isinstance(document[field], dict) and document[field].get("must_understand", True):
+            raise UnsupportedArrayError(f"a zarr array with the extension {field:.60}")
     grid_name, grid = _extension(document["chunk_grid"])
     if grid_name != "regular" or document.get("storage_transformers"):
         raise UnsupportedArrayError("a zarr array with an irregular grid or a storage transformer")
@@ -204,8 +226,15 @@ def _with_codecs(layout: Layout, codecs: list[tuple[str, Any]]) -> Layout:
     encoding = _encoding(steps, checksum=checksum)
     if [name for name, _ in codecs].count("bytes") != 1:
         raise ValueError("it has no bytes codec")
-    order_or_none = None if order == axes else order
-    return layout._replace(encoding=encoding, big_endian=_is_big(codecs), order=order_or_none)
+    # Filters are undone on bytes here, which is right only if nothing has rearranged those.
+    if codecs[0][0] != "bytes" and (order != axes or _is_big(codecs)):
+        raise UnsupportedArrayError("a zarr array with a filter on transposed or big-endian data")
+    return layout._replace(
+        encoding=encoding,
+        big_endian=_is_big(codecs),
+        order=None if order == axes else order,
+        zstd_checksum=any(name == "zstd" and bool(each.get("checksum")) for name, each in codecs),
+    )
 
 
 def _is_big(codecs: list[tuple[str, Any]]) -> bool:
@@ -219,6 +248,10 @@ def _encoding(steps: list[tuple[str, Any]], *, checksum: bool) -> Encoding:
         name = name.removeprefix("numcodecs.")
         if name not in KNOWN_CODECS:
             raise UnsupportedArrayError(f"a zarr array with the codec {name:.60}")
+        # A filter allocates by the dtypes that its settings name.
+        for dtype in filter(None, [settings.get(key) for key in settings if key.endswith("type")]):
+            if dtype not in BY_NAME and dtype.lstrip("<>|=") not in BY_TYPE_CODE:
+                raise UnsupportedArrayError(f"a zarr array with a filter to dtype {dtype:.60}")
         # These say all that decoding needs in their own headers.
         described = name in ("zstd", "gzip", "blosc")
         codecs.append(Codec(name) if described else Codec(name, compact_json(settings)))

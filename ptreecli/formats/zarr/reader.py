@@ -9,13 +9,23 @@ from typing import Any
 from ptreecli.errors import DamageError
 from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint, Extras
-from ptreecli.formats.documents import malformed, parsing, read_object
+from ptreecli.formats.documents import malformed, read_object
 from ptreecli.formats.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
 from ptreecli.formats.native import nodes
 from ptreecli.formats.native import reader as native
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.zarr.array import ChunkedArray
-from ptreecli.formats.zarr.files import owner_of
+from ptreecli.formats.zarr.audit import Audit
+from ptreecli.formats.zarr.files import (
+    NODE_FILES,
+    V2_ATTRIBUTES,
+    V2_CONSOLIDATED,
+    V2_GROUP,
+    is_node,
+    owner_of,
+    path_of,
+    stray_chunks,
+)
 from ptreecli.formats.zarr.layout import (
     V2_METADATA,
     V3_METADATA,
@@ -28,9 +38,6 @@ from ptreecli.storage.store import FETCH_AGAIN, Location
 from ptreecli.tree.nodes import Names, Opaque
 from ptreecli.tree.paths import MAX_DEPTH, Path, natural_key
 
-_V2_GROUP, _V2_ATTRIBUTES, _V2_CONSOLIDATED = ".zgroup", ".zattrs", ".zmetadata"
-_NODE_FILES = (V3_METADATA, V2_METADATA, _V2_GROUP)
-
 
 def read(probe: Probe) -> Checkpoint:
     return read_hierarchy(Checkpoint("zarr", outermost(probe.location)), probe.location)
@@ -40,7 +47,7 @@ def read_database(probe: Probe) -> Checkpoint:
     from ptreecli.storage import ocdbt
 
     root = ocdbt.mount(probe.location)
-    if not any((root / name).span() for name in _NODE_FILES):
+    if not is_node(root):
         raise DamageError(
             "the database holds no description of its tree: it is unfinished, or an Orbax "
             "checkpoint whose _METADATA is lost",
@@ -68,46 +75,51 @@ class _Hierarchy:
         self._checkpoint, self._root, self._files = checkpoint, root, root.files()
         self._documents: dict[str, dict[str, Any]] = {}
         self._arrays: set[str] = set()
+        self._opened: dict[str, tuple[Path, ChunkedArray]] = {}
 
     def read(self) -> None:
         checkpoint = self._checkpoint
-        keys = [key for key in self._files if posixpath.basename(key) in _NODE_FILES]
+        keys = [key for key in self._files if posixpath.basename(key) in NODE_FILES]
         check_limit("the number of nodes", len(keys), MAX_LEAVES, self._root)
         ask_each(self._root, self._fetch, keys)
         if any(map(nodes.is_ours, self._documents.values())):
             raise native.rootless(self._root)
         checkpoint.tree = Names()
-        for key in sorted(self._documents, key=lambda key: natural_key(_path_of(key))):
-            with checkpoint.noting_faults(_path_of(key)):
+        for key in sorted(self._documents, key=lambda key: (natural_key(path_of(key)), key)):
+            with checkpoint.noting_faults(path_of(key)):
                 self._add(key)
-        root = next((self._documents[name] for name in _NODE_FILES if name in self._documents), {})
+        root = next((self._documents[name] for name in NODE_FILES if name in self._documents), {})
         attributes = root.get("attributes")
-        if _V2_ATTRIBUTES in self._files:
-            attributes = read_object(self._root / _V2_ATTRIBUTES)
+        if V2_ATTRIBUTES in self._files:
+            with checkpoint.noting_faults():
+                attributes = read_object(self._root / V2_ATTRIBUTES)
         checkpoint.extras = Extras(attributes if isinstance(attributes, dict) else {})
         checkpoint.details.append("v3" if V3_METADATA in self._files else "v2")
         checkpoint.stored_bytes = sum(stamp.size for stamp in self._files.values())
         checkpoint.owns = self._owns
-        checkpoint.findings += self._orphans()
-        checkpoint.audit = self._audit
+        checkpoint.findings += [*self._orphans(), *self._links()]
+        audit = Audit(self._root, self._files, self._documents)
+        checkpoint.add_audit(lambda: stray_chunks(self._files, self._opened, self._arrays))
+        checkpoint.add_audit(audit.findings)
 
     def _fetch(self, key: str) -> None:
-        with self._checkpoint.noting_faults(_path_of(key)):
+        with self._checkpoint.noting_faults(path_of(key)):
             self._documents[key] = read_object(self._root / key, MAX_MANIFEST_BYTES)
 
     def _add(self, key: str) -> None:
-        document, file, path = self._documents[key], self._root / key, _path_of(key)
+        document, file, path = self._documents[key], self._root / key, path_of(key)
         check_limit("the depth of the tree", len(path), MAX_DEPTH, file)
         folder, name = posixpath.split(key)
         if name != V3_METADATA and posixpath.join(folder, V3_METADATA) in self._files:
             return  # A migration to version 3 leaves the old metadata behind.
-        kind = {V2_METADATA: "array", _V2_GROUP: "group"}.get(name) or document.get("node_type")
+        kind = {V2_METADATA: "array", V2_GROUP: "group"}.get(name) or document.get("node_type")
         node: Any = Names()
         if kind == "array":
             self._arrays.add(folder)
             try:
                 layout = parse_layout(document, file)
                 node = ChunkedArray(self._root / folder, layout, complete=False)
+                self._opened[folder] = path, node
             except UnsupportedArrayError as error:
                 node = Opaque(error.message)
         elif kind != "group" or document.get("zarr_format") not in (2, 3):
@@ -120,15 +132,17 @@ class _Hierarchy:
             parent = parent.setdefault(step, Names()) if isinstance(parent, Names) else parent
         if not isinstance(parent, Names):
             raise malformed(file, "this node lies inside an array")
+        if path.keys[-1] in parent:
+            raise malformed(file, "this node is both an array and a group")
         parent[path.keys[-1]] = node
 
     def _owns(self, key: str) -> bool:
-        metadata = posixpath.basename(key) in (*_NODE_FILES, _V2_ATTRIBUTES, _V2_CONSOLIDATED)
+        metadata = posixpath.basename(key) in (*NODE_FILES, V2_ATTRIBUTES, V2_CONSOLIDATED)
         return metadata or owner_of(key, self._arrays) is not None
 
     def _orphans(self) -> Iterator[Finding]:
         """Chunks with no metadata beside them: an array that would vanish without a word."""
-        described = {posixpath.dirname(key) for key in self._files if key.endswith(_NODE_FILES)}
+        described = {posixpath.dirname(key) for key in self._files if key.endswith(NODE_FILES)}
         reported: set[str] = set()
         for key in self._files:
             if owner_of(key, self._arrays) is not None or owner_of(key, reported) is not None:
@@ -136,51 +150,23 @@ class _Hierarchy:
             parts = key.split("/")
             folders = ["/".join(parts[:depth]) for depth in range(len(parts))]
             folder = next((each for each in folders if each not in described), None)
-            if folder and owner_of(key, {folder}) and not key.endswith(_NODE_FILES):
+            if folder and owner_of(key, {folder}) and not key.endswith(NODE_FILES):
                 reported.add(folder)
                 message = "this folder holds chunks but no zarr metadata, so it is not read"
                 file = str(self._root / folder)
                 yield Finding("error", "orphan-array", message, file, hint=FETCH_AGAIN)
 
-    def _audit(self) -> Iterator[Finding]:
-        consolidated = self._consolidated()
-        if consolidated is None:
+    def _links(self) -> Iterator[Finding]:
+        """A listing does not follow links to folders, so what they lead to would vanish."""
+        if self._root.store.remote or outermost(self._root) != self._root:
             return
-        file, copies = consolidated
-        nodes_now = {key: each for key, each in self._documents.items() if key != V3_METADATA}
-        for key in sorted(copies.keys() | nodes_now.keys()):
-            if _essence(copies.get(key)) != _essence(nodes_now.get(key)):
-                yield Finding(
-                    "error",
-                    "stale-consolidated-metadata",
-                    f"the consolidated metadata disagrees with {key}, and zarr-python trusts it",
-                    str(file),
-                    _path_of(key),
-                    hint="If the nodes are right, run zarr.consolidate_metadata again.",
-                )
-
-    def _consolidated(self) -> tuple[Location, dict[str, Any]] | None:
-        """The file with consolidated metadata, and its copies of the nodes' documents by key."""
-        inline = self._documents.get(V3_METADATA, {}).get("consolidated_metadata")
-        file = self._root / (V3_METADATA if inline else _V2_CONSOLIDATED)
-        with parsing(file):
-            if inline:
-                return file, {f"{key}/{V3_METADATA}": v for key, v in inline["metadata"].items()}
-            if _V2_CONSOLIDATED in self._files and V3_METADATA not in self._files:
-                copies = read_object(file, MAX_MANIFEST_BYTES)["metadata"]
-                return file, {key: v for key, v in copies.items() if key.endswith(_NODE_FILES)}
-        return None
-
-
-def _path_of(key: str) -> Path:
-    return Path(*key.split("/")[:-1])
-
-
-def _essence(document: Any) -> object:
-    """What decides how a node reads, whichever way its writer spelled it."""
-    if not isinstance(document, dict) or "shape" not in document:
-        return document is not None
-    try:
-        return repr(parse_layout(document, None))
-    except (DamageError, UnsupportedArrayError) as error:
-        return error.message
+        listed = {key.rpartition("/")[0] for key in self._files}
+        for group in sorted({"", *map(posixpath.dirname, self._documents)} - self._arrays):
+            for name, is_folder in sorted(((self._root / group).entries() or {}).items()):
+                key = posixpath.join(group, name)
+                if is_folder and key not in listed and is_node(self._root / key):
+                    message = "this is a link to a folder, which ptree does not follow"
+                    hint = "Copy the checkpoint with `cp -rL`, which resolves links."
+                    yield Finding(
+                        "error", "orphan-array", message, str(self._root / key), hint=hint
+                    )
