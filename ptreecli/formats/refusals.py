@@ -3,16 +3,41 @@
 from __future__ import annotations
 
 import difflib
+import re
 
 from ptreecli.errors import FormatError, NotFoundError, PtreeError
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.table import CERTAIN
 from ptreecli.storage.staging import SUFFIX
-from ptreecli.storage.store import Location, truncated
+from ptreecli.storage.store import Location, damaged, truncated
 
 _KNOWN = "ptree reads Orbax, zarr, safetensors, PyTorch, npz and flax msgpack checkpoints."
-_TENSORFLOW_FILES = (".pb", ".tflite", ".keras", ".index", ".data-00000-of-00001")
-_INNER_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "zarr.json", ".zarray", ".zgroup", ".ocdbt")
+_TENSORFLOW_FILES = (".pb", ".tflite", ".index", ".data-00000-of-00001")
+_INNER_FILES = (
+    *("_METADATA", "_CHECKPOINT_METADATA", "zarr.json", ".zarray", ".zgroup", ".ocdbt"),
+    *(".metadata", ".distcp"),
+)
+_SIGNED_FILES = {".pt": "PyTorch", ".pth": "PyTorch", ".npz": "npz", ".npy": "npy"}
+_SIGNATURES = {
+    "GGUF": rb"GGUF",
+    "HDF5": rb"\x89HDF",
+    "TensorFlow": rb"....TFL3",
+    "ONNX": rb"\x08[\x01-\x1f]\x12[\x01-\x3f][\w.-]{4}",  # A version, then the producer's name.
+    "pickle": rb"\x80[\x02-\x05][^\x8a]",
+    "gzip": rb"\x1f\x8b\x08",
+}
+_TAR_BLOCK = 512
+_ADVICE = {
+    "GGUF": "Use the safetensors or PyTorch weights that it was made from.",
+    "HDF5": "Load it with h5py or Keras, and save the arrays with numpy.savez.",
+    "Keras": "Load it with Keras, and save the weights with numpy.savez.",
+    "ONNX": "Load it with onnx, and save its initializers with numpy.savez.",
+    "TensorFlow": "Load it with TensorFlow, and save the variables with numpy.savez.",
+    "TorchScript": "If you trust it, save torch.jit.load(file).state_dict() with torch.save.",
+    "pickle": "If you trust it, load it in Python, and save it with torch.save or ptreecli.save.",
+    "gzip": "Unpack it first.",
+    "tar": "Unpack it first. If a very old PyTorch wrote it, load and save it with a newer one.",
+}
 
 
 def not_found(location: Location) -> NotFoundError:
@@ -26,16 +51,23 @@ def not_found(location: Location) -> NotFoundError:
     return NotFoundError("no such file or folder", file=location, hint=hint)
 
 
+def unsupported(format: str, file: Location) -> FormatError:
+    message = f"this is in the {format} format, which is not supported"
+    return FormatError(message, file=file, hint=_ADVICE[format])
+
+
 def unrecognised(probe: Probe) -> PtreeError:
     location = probe.location
-    if name := _foreign_format(probe):
-        message = f"this is a {name} file, and that format is not supported"
-        return FormatError(message, file=location, hint=_KNOWN)
     if probe.is_named(*_INNER_FILES):
         hint = f"Open the folder that holds it: {location.parent}"
         return FormatError("this is one file of a checkpoint", file=location, hint=hint)
+    if name := _foreign_format(probe):
+        return unsupported(name, location)
     if probe.head == b"":
         return truncated(location, 0, 1)
+    for suffix, name in _SIGNED_FILES.items():
+        if probe.is_named(suffix):
+            return damaged("bad-metadata", f"the file does not start as {name} files do", location)
     if probe.head is not None:
         return FormatError("this file is of an unknown format", file=location, hint=_KNOWN)
     if not probe.files and not probe.folders:
@@ -46,10 +78,12 @@ def unrecognised(probe: Probe) -> PtreeError:
 
 
 def _foreign_format(probe: Probe) -> str | None:
-    if probe.starts_with(b"GGUF"):
-        return "GGUF"
-    if probe.starts_with(b"\x89HDF"):
-        return "HDF5"
+    for name, signature in _SIGNATURES.items():
+        if re.match(signature, probe.head or b"", re.DOTALL):
+            return name
+    span = probe.location.span()
+    if span and span.length >= _TAR_BLOCK and span.part(257, 5).read() == b"ustar":
+        return "tar"
     if probe.is_named(".onnx"):
         return "ONNX"
     if probe.is_named(*_TENSORFLOW_FILES) or probe.files_named(*_TENSORFLOW_FILES):

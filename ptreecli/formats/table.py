@@ -40,10 +40,35 @@ def _load(name: str) -> Any:
     return getattr(importlib.import_module(f"ptreecli.formats.{module}"), attribute)
 
 
-_ZARR_NODES = ("zarr.json", ".zgroup", ".zarray")
+ZARR_NODES = ("zarr.json", ".zgroup", ".zarray")
 _MSGPACK_MAPS = [bytes([tag]) for tag in (*range(0x81, 0x90), 0xDE, 0xDF)]
 _MODEL_FILES = ("model.safetensors", ".safetensors.index.json")
 _MOST_ITEMS = 16
+TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_TORCH_MODEL_FILES = ("pytorch_model.bin", ".bin.index.json")
+
+
+def _is_zip(probe: Probe) -> bool:
+    # The length of a safetensors header may spell the same bytes, and a .distcp is many zips.
+    lookalike = probe.starts_with(b"PK\3\4\0\0\0\0{") or probe.is_named(".distcp")
+    return probe.starts_with(b"PK\3\4", b"PK\5\6") and not lookalike
+
+
+def is_legacy_torch(probe: Probe) -> bool:
+    """It starts with a pickled number, which the oldest protocols write as text."""
+    binary = TORCH_MAGIC.to_bytes(10, "little") in (probe.head or b"")[:24]
+    return (binary and probe.starts_with(b"\x80")) or probe.starts_with(b"L%d" % TORCH_MAGIC)
+
+
+def _is_torch_model(probe: Probe) -> object:
+    if probe.head is not None:
+        return probe.is_named(".bin.index.json", ".pt.index.json", ".pth.index.json")
+    return probe.files_named(*_TORCH_MODEL_FILES) and not probe.files_named(".safetensors")
+
+
+def _holds_torch_shards(probe: Probe) -> bool:
+    stems = ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
+    return any(name.startswith(stems) for name in probe.files_named(".bin"))
 
 
 def _is_safetensors(probe: Probe) -> object:
@@ -53,7 +78,9 @@ def _is_safetensors(probe: Probe) -> object:
 
 
 def _is_msgpack(probe: Probe | None) -> bool:
-    return probe is not None and (probe.starts_with(*_MSGPACK_MAPS) or probe.head == b"\x80")
+    if probe is None or probe.starts_with(b"\x89HDF"):
+        return False
+    return probe.starts_with(*_MSGPACK_MAPS) or probe.head == b"\x80"
 
 
 def _is_orbax(probe: Probe) -> object:
@@ -82,16 +109,21 @@ def _is_json_item(probe: Probe) -> bool:
 def _holds_zarr_nodes(probe: Probe) -> bool:
     folders = sorted(probe.folders)[:_MOST_ITEMS]
     return probe.location.name.endswith(".zarr") and any(
-        (probe.location / folder / name).span() for folder in folders for name in _ZARR_NODES
+        (probe.location / folder / name).span() for folder in folders for name in ZARR_NODES
     )
 
 
 # The first match wins.
 CERTAIN = (
     Readable(_is_orbax, "orbax.reader:read"),
-    Readable(lambda probe: probe.holds(*_ZARR_NODES), "zarr.reader:read"),
+    Readable(lambda probe: probe.holds(*ZARR_NODES), "zarr.reader:read"),
     Readable(lambda probe: probe.holds("manifest.ocdbt"), "zarr.reader:read_database"),
+    Readable(_is_zip, "zipped:read"),
+    Readable(is_legacy_torch, "torch.reader:read_legacy"),
+    Readable(lambda probe: probe.starts_with(b"\x93NUMPY"), "npz.reader:read_array"),
     Readable(_is_safetensors, "safetensors.reader:read"),
+    Readable(_is_torch_model, "torch.reader:read_model"),
+    Readable(lambda probe: probe.files_named(".distcp"), "torch.dcp:read"),
     Readable(lambda probe: probe.is_named(".msgpack") or _is_msgpack(probe), "msgpack_tree:read"),
     Readable(_holds_zarr_nodes, "zarr.reader:read"),
 )
@@ -99,6 +131,8 @@ CERTAIN = (
 # For a folder that is none of those, and not a run of steps either.
 LIKELY = (
     Readable(lambda probe: probe.files_named(".safetensors"), "safetensors.reader:read"),
+    Readable(_holds_torch_shards, "torch.reader:read_model"),
+    Readable(lambda probe: probe.holds(".metadata"), "torch.dcp:read"),
     Readable(_is_old_orbax_step, "orbax.reader:read"),
     Readable(_is_json_item, "orbax.reader:read"),
 )
@@ -108,6 +142,7 @@ WRITABLE = {
     "ocdbt": Writable(".ocdbt", "native.writer:OcdbtWriter"),
     "orbax": Writable("", "orbax.writer:OrbaxWriter"),
     "safetensors": Writable(".safetensors", "safetensors.writer:SafetensorsWriter"),
+    "npz": Writable(".npz", "npz.writer:NpzWriter"),
 }
 
 UNWRITABLE_SUFFIXES = (

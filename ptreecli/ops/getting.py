@@ -13,7 +13,7 @@ from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Checkpoint, Extras
 from ptreecli.formats.held import HeldArray
 from ptreecli.formats.leaf import ArrayLeaf
-from ptreecli.formats.npy_writer import NpyWriter
+from ptreecli.formats.npz.writer import NpyWriter
 from ptreecli.formats.scratch import Scratch
 from ptreecli.formats.sliced import SlicedArray
 from ptreecli.formats.writer import WriteOptions

@@ -1,0 +1,1 @@
+"""NumPy's npy files, and npz archives of them."""

@@ -1,0 +1,1 @@
+"""PyTorch files and distributed checkpoints, read without PyTorch."""

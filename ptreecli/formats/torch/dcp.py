@@ -1,0 +1,178 @@
+"""Reads a folder that `torch.distributed.checkpoint` wrote."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from ptreecli.arrays import windows
+from ptreecli.arrays.windows import Shape
+from ptreecli.errors import FormatError
+from ptreecli.formats import runs
+from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
+from ptreecli.formats.documents import parsing, refuse_lfs_pointer
+from ptreecli.formats.limits import MAX_LEAVES, check_limit, checked_shape
+from ptreecli.formats.probe import Probe
+from ptreecli.formats.torch.files import load_zipped
+from ptreecli.formats.torch.pickles import MAX_PICKLE_BYTES, Call, unpickle
+from ptreecli.formats.torch.pieced import Piece, PiecedArray
+from ptreecli.formats.torch.tensors import (
+    FLOAT4_PAIRS,
+    Float4Pairs,
+    dtype_name,
+    integers,
+    stored_element,
+)
+from ptreecli.formats.torch.values import Meter, Translator, grouped
+from ptreecli.storage.archive import Archive, looks_zipped
+from ptreecli.storage.requests import ask_each
+from ptreecli.storage.store import Location, Span, damaged, trailing
+from ptreecli.tree.nodes import Opaque
+from ptreecli.tree.paths import MAX_DEPTH, Key, Path
+
+_METADATA = ".metadata"
+_MOST_FIELDS = 32
+
+Keys = tuple[Key, ...]
+
+
+def read(probe: Probe) -> Checkpoint:
+    if not probe.holds(_METADATA):
+        if probe.files_named(_METADATA):
+            message = "distributed checkpoints with metadata for each rank are not supported"
+            raise FormatError(message, file=probe.location, hint="Save with use_collectives=True.")
+        raise runs.unfinished(probe.location)
+    checkpoint = Checkpoint("dcp", probe.location)
+    with parsing(probe.location / _METADATA):
+        _Folder(checkpoint).read()
+    return checkpoint
+
+
+class _Folder:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._folder = checkpoint, checkpoint.location
+        self._file = self._folder / _METADATA
+        span = self._file.require()
+        check_limit("the size of the metadata", span.length, MAX_PICKLE_BYTES, self._file)
+        stream = io.BytesIO(data := span.read())
+        refuse_lfs_pointer(data, self._file)
+        fields = _fields(unpickle(stream).value)
+        if stream.tell() < len(data):
+            raise trailing(self._file, len(data) - stream.tell())
+        self._entries = _by_name(fields["state_dict_metadata"])
+        check_limit("the number of entries", len(self._entries), MAX_LEAVES, self._file)
+        nesting = fields.get("planner_data")
+        self._paths = _by_name(nesting) if isinstance(nesting, Call) else {}
+        self._meter, self._chunks_left = Meter(), len(data)  # An honest chunk takes many bytes.
+        self._ends: dict[str, int] = {}
+        self._stored: dict[tuple[str, Shape | None], tuple[Location, Span]] = {}
+        for index, info in fields["storage_data"].pairs():
+            self._add_stored(_fields(index), _fields(info))
+
+    def _add_stored(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+        if info.get("transform_descriptors"):
+            message = "distributed checkpoints with stream transforms are not supported"
+            raise FormatError(message, hint="Save it without extensions such as ZStandard.")
+        name, key = _text(index["fqn"]), _text(info["relative_path"])
+        corner = None if index.get("offset") is None else integers(index["offset"])
+        offset, length = integers([info["offset"], info["length"]])
+        self._stored[name, corner] = self._folder / key, Span(self._folder / key, offset, length)
+        self._ends[key] = max(self._ends.get(key, 0), offset + length)
+
+    def read(self) -> None:
+        checkpoint, names = self._checkpoint, list(self._entries)
+        checkpoint.owns = {_METADATA, *self._ends}.__contains__
+        checkpoint.stored_bytes = sum(self._ends.values())
+        for key, end in self._ends.items():
+            with checkpoint.noting_faults():
+                Span(self._folder / key, 0, end).check()
+        if checkpoint.faults:
+            return
+        nodes = ask_each(self._folder, self._node, names)
+        checkpoint.tree = _nested(zip(map(self._path, names), nodes, strict=True))
+        for key, end in self._ends.items():
+            if extra := (self._folder / key).require().length - end:
+                checkpoint.faults.append(trailing(self._folder / key, extra))
+
+    def _path(self, name: str) -> Keys:
+        keys = self._paths.get(name, (name,))
+        check_limit("the depth of the tree", len(keys), MAX_DEPTH // 2, self._file)
+        if not all(type(key) in (str, int) for key in keys) or ".".join(map(str, keys)) != name:
+            raise ValueError(f"the path of {name!r} does not spell its name")
+        return tuple(keys)
+
+    def _node(self, name: str) -> Any:
+        entry = self._entries[name]
+        with self._checkpoint.noting_faults(Path(*name.split("."))):
+            if entry.name.endswith(".BytesStorageMetadata"):
+                return self._value(*self._find(name, None))
+            return self._tensor(name, _fields(entry))
+        return DAMAGED
+
+    def _find(self, name: str, corner: Shape | None) -> tuple[Location, Span]:
+        if (name, corner) not in self._stored:
+            raise damaged("missing-chunk", "no file is listed for some of its data", self._file)
+        return self._stored[name, corner]
+
+    def _value(self, file: Location, span: Span) -> Any:
+        if not looks_zipped(span):
+            return Opaque(f"{span.length:,} bytes from a custom planner")
+        saved = load_zipped(file, Archive(span))
+        tree = Translator(self._checkpoint, saved.tensors, self._meter).tree(saved.value)
+        for member in saved.unread.values():
+            member.verify()
+        return tree
+
+    def _tensor(self, name: str, fields: dict[str, Any]) -> Any:
+        properties = fields["properties"]
+        is_listed = isinstance(properties.state, tuple)
+        dtype = dtype_name(properties.state[0] if is_listed else _fields(properties)["dtype"])
+        element, shape = stored_element(dtype), checked_shape(integers(fields["size"]), self._file)
+        if element is None:
+            return Opaque(f"a tensor of {dtype}")
+        self._chunks_left -= len(fields["chunks"])
+        if self._chunks_left < 0:
+            raise ValueError("its tensors share their lists of chunks")
+        pieces = {}
+        for chunk in map(_fields, fields["chunks"]):
+            corner, sizes = integers(chunk["offsets"]), integers(chunk["sizes"])
+            box = tuple([(at, at + n) for at, n, _ in zip(corner, sizes, shape, strict=True)])
+            if windows.volume(box):
+                pieces[box] = Piece(*self._find(name, corner), box, dtype)
+        leaf = PiecedArray(self._folder, element, shape, list(pieces.values()))
+        return Float4Pairs(leaf) if dtype == FLOAT4_PAIRS else leaf
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a name is not text")
+    return value
+
+
+def _by_name(dictionary: Call) -> dict[str, Any]:
+    pairs = dictionary.pairs()
+    members = {_text(key): value for key, value in pairs}
+    if len(members) < len(pairs):
+        raise ValueError("a name is repeated")
+    return members
+
+
+def _fields(instance: Call) -> dict[str, Any]:
+    if len(instance.state.items) > 2 * _MOST_FIELDS:
+        raise ValueError("a record has too many fields")
+    return _by_name(instance.state)
+
+
+def _nested(entries: Iterable[tuple[Keys, Any]]) -> Any:
+    """In these paths a string is a key, and an integer is a place in a list."""
+    groups: dict[Key, list[tuple[Keys, Any]]] = {}
+    for keys, node in entries:
+        groups.setdefault(keys[0], []).append((keys[1:], node))
+    children = {
+        key: below[0][1] if len(below) == 1 and not below[0][0] else _nested(below)
+        for key, below in groups.items()
+    }
+    if children and children.keys() == set(range(len(children))):
+        return [children[place] for place in range(len(children))]
+    return grouped(children)

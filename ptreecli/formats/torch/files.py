@@ -1,0 +1,121 @@
+"""The two layouts that `torch.save` has written: a zip archive, and pickles followed by data."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ptreecli.formats.documents import parsing
+from ptreecli.formats.refusals import unsupported
+from ptreecli.formats.table import TORCH_MAGIC
+from ptreecli.formats.torch.pickles import MAX_PICKLE_BYTES, Call, unpickle
+from ptreecli.formats.torch.tensors import Storage, Tensors
+from ptreecli.storage.archive import Archive, Member
+from ptreecli.storage.requests import ask_each
+from ptreecli.storage.spans import SpanFile
+from ptreecli.storage.store import Location, Span, damaged, trailing, truncated
+
+_VERSION = 1001
+_COUNT_BYTES = 8
+
+
+class Saved(NamedTuple):
+    """`value` is as `unpickle` gives it. `unread` shrinks as tensors are made."""
+
+    value: Any
+    tensors: Tensors
+    unread: Mapping[str, Member] = {}
+
+
+def load_zipped(file: Location, archive: Archive) -> Saved:
+    top = next((n for n in archive.members if n.partition("/")[2] == "data.pkl"), "")
+    top = top.removesuffix("data.pkl")
+    members = {name.removeprefix(top): member for name, member in archive.members.items()}
+    if not top:
+        raise damaged("bad-metadata", "the archive lacks its pickle, data.pkl", file)
+    if "constants.pkl" in members:
+        raise unsupported("TorchScript", file)
+    for member in members.values():
+        if not member.is_compressed:
+            member.crc = member.crc or None  # As after `set_crc32_options(False)`.
+    unread = dict(members)
+
+    def find(storage: Storage) -> Span:
+        member = members.get(f"data/{storage.key}")
+        if member is None:
+            raise damaged("missing-array", f"the archive lacks storage {storage.key!r:.40}", file)
+        if member.size() != storage.nbytes:
+            raise member.damage("bad-metadata", "is not of the size that the pickle says")
+        if storage.nbytes:
+            unread.pop(f"data/{storage.key}", None)
+        return member.span()
+
+    if "byteorder" not in members:  # Old files lack it, but its name may also be damaged.
+        for name, member in members.items():
+            if not name.startswith("data/"):
+                member.locate()
+    order = members["byteorder"].read(16) if "byteorder" in members else b"little"
+    with parsing(file, "pickle"):
+        if order not in (b"little", b"big"):
+            raise ValueError(f"the byte order is {order!r}")
+        value = unpickle(io.BytesIO(members["data.pkl"].read(MAX_PICKLE_BYTES))).value
+    return Saved(value, Tensors(file, find, order == b"big"), unread)
+
+
+class _Pickles(io.BufferedReader):
+    """Takes no length in a pickle on trust."""
+
+    def __init__(self, span: Span) -> None:
+        super().__init__(SpanFile(span), 1 << 16)
+        self._length = span.length
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(min(size or 0, self._length))
+
+
+def load_legacy(file: Location) -> Saved:
+    """The data is little-endian, whatever the machine that wrote it."""
+    span = file.require()
+    with _Pickles(span.part(0, min(span.length, MAX_PICKLE_BYTES))) as stream:
+        with parsing(file, "pickle"):
+            try:
+                magic, version, _, content, keys = (unpickle(stream) for _ in range(5))
+            except ValueError:
+                if stream.tell() == span.length:
+                    raise truncated(file, span.length, span.length + 1) from None
+                raise
+            if [magic.value, version.value] != [TORCH_MAGIC, _VERSION]:
+                raise ValueError("it has the wrong magic number or version")
+            storages = _in_order(content.references, keys.value)
+        end = stream.tell()
+    spans = {}
+    for storage in storages:
+        spans[storage.key] = Span(span.source, span.offset + end + _COUNT_BYTES, storage.nbytes)
+        end += _COUNT_BYTES + storage.nbytes
+    if end != span.length:
+        raise (
+            truncated(file, span.length, end)
+            if end > span.length
+            else trailing(file, span.length - end)
+        )
+
+    def check_count(storage: Storage) -> None:
+        count = Span(span.source, spans[storage.key].offset - _COUNT_BYTES, _COUNT_BYTES).read()
+        if int.from_bytes(count, "little") != storage.length:
+            raise damaged("bad-metadata", "a storage is not of the size that the pickle says", file)
+
+    ask_each(file, check_count, storages)
+    return Saved(content.value, Tensors(file, lambda storage: spans[storage.key], False))
+
+
+def _in_order(references: list[Call], keys: Any) -> list[Storage]:
+    storages: dict[str, Storage] = {}
+    for reference in references:
+        if reference.arguments[:1] != ("module",):
+            storage = Storage.of(reference)
+            if storages.setdefault(storage.key, storage)[:4] != storage[:4]:
+                raise ValueError("one storage has two sizes or types")
+    if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(storages):
+        raise ValueError("its list of storages does not match its tensors")
+    return [storages[key] for key in keys]

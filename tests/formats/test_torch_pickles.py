@@ -1,0 +1,158 @@
+"""Pickles are data: nothing in them runs, and no pickle takes the reader down."""
+
+import os
+import random
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ptreecli as pt
+from ptreecli.errors import DamageError, FormatError, PtreeError
+from ptreecli.formats.leaf import arrays_of
+from ptreecli.formats.torch import values
+from ptreecli.tree.nodes import Opaque
+from tests.formats.torch_files import TORCH, Tensor, pickled, torch_zip
+from tests.support import assert_same
+
+EIGHT = np.arange(8, dtype=np.float32)
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    file = tmp_path_factory.mktemp("pickles") / "x.pt"
+    return lambda value: pt.load(torch_zip(file, value, [EIGHT]))
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_nothing_is_called_or_imported(load, tmp_path):
+    assert load({"x": MakesFolder(tmp_path / "made")}) == {
+        "x": Opaque("an object made by posix.mkdir")
+    }
+    assert not (tmp_path / "made").exists()
+    assert load(b"cthis\ns\n.") == Opaque("the name this.s")
+    assert "this" not in sys.modules
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.binary()
+KEYS = st.text(max_size=4) | st.integers(-9, 9)
+PLAIN = st.recursive(
+    SCALARS | st.text(st.characters(codec="utf-8")),
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(KEYS, inner),
+    max_leaves=12,
+)
+
+
+@given(PLAIN, st.integers(0, 5))
+def test_plain_data_in_every_protocol(load, value, protocol):
+    assert_same(load(pickled(value, protocol)), value)
+
+
+def test_python_2s_strings_and_ordered_dicts(load):
+    ordered = b"ccollections\nOrderedDict\n]]U\x02\xc3\xa9aK\x01aa\x85R."
+    assert load(ordered) == {"é": 1}
+
+
+def test_dotted_keys_split_only_above_arrays(load):
+    tree = load({"model": {"a.b": Tensor(8, 0, (8,), (1,))}, "loss": {"top.5": 0.5}})
+    assert_same(tree, {"model": {"a": {"b": EIGHT}}, "loss": {"top.5": 0.5}})
+
+
+def test_what_has_no_place_in_a_tree_is_opaque(load):
+    cycle = []
+    cycle.append(cycle)
+    tree = load([cycle, {(1, 2): 3}, {1, 2}, 1 << 20_000])
+    assert [type(leaf) for leaf in (tree[0][0], *tree[1:])] == [Opaque] * 4
+
+
+def doubled(seed):
+    return seed + b"2\x86" * 200
+
+
+@pytest.mark.parametrize(
+    ("pickle", "message"),
+    [
+        (doubled(b"N") + b".", "depth"),
+        (b"N" + b"2\x86" * 60 + b".", "limit"),
+        (pickled(["x" * 100_000] * 100), "limit"),
+        (b"N" + b"\x85" * 100_000 + b".", "depth"),
+        (pickled(Tensor(8, 0, (1 << 40,), (0,))), "repeats"),
+    ],
+    ids=["deep", "doubling", "shared text", "very deep", "broadcast"],
+)
+def test_a_small_file_cannot_ask_for_endless_work(load, monkeypatch, pickle, message):
+    monkeypatch.setattr(values, "MAX_LEAVES", 10_000)
+    with pytest.raises(FormatError, match=message):
+        load(pickle)
+
+
+def test_a_vast_key_or_shape_is_never_hashed_or_printed(load):
+    assert isinstance(load(b"}" + doubled(b"N") + b"Ns."), Opaque)
+    tensor = pickled(Tensor(8, 0, (77,), (1,)))
+    with pytest.raises(DamageError, match="not a size"):
+        load(tensor.replace(b"KM", doubled(b"N")))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (Tensor(8, 1, (8,), (1,)), "w: the tensor reaches outside its storage"),
+        (Tensor(8, 0, (2, 2), (7, 1)), "outside its storage"),
+        (Tensor(8, 7, (2,), (-1,)), "not a size"),
+        (Tensor(8, 0, (2, 2), (1,)), "damaged"),
+        (Tensor(9, 0, (2,), (1,)), "not of the size that the pickle says"),
+    ],
+)
+def test_a_view_must_fit_its_storage(load, tensor, message):
+    with pytest.raises(DamageError, match=message):
+        load({"w": tensor})
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 3])):
+        at = rng.randrange(len(data))
+        other = rng.randrange(len(data))
+        flipped, moved = [data[at] ^ 1 << rng.randrange(8)], data[other : other + 4]
+        data[at : at + 1] = rng.choice([flipped, flipped, [rng.randrange(256)], moved, b""])
+    return bytes(data)
+
+
+def read_all(path):
+    for _, leaf in arrays_of(pt.open(path).tree):
+        if leaf.nbytes < 1 << 20:
+            leaf.read()
+
+
+@pytest.mark.parametrize("name", ["views.pt", "values.pt", "training-legacy.pth", "dcp"])
+def test_a_mangled_pickle_gives_data_or_one_of_our_errors(tmp_path, name):
+    rng, refused, rounds = random.Random(name), 0, int(os.environ.get("PTREE_FUZZ_ROUNDS", 100))
+    target = tmp_path / name
+    if name == "dcp":
+        shutil.copytree(TORCH / name, target)
+    for _ in range(rounds):
+        if name.endswith(".pt"):  # With a right CRC, so that the damage reaches the parser.
+            with zipfile.ZipFile(TORCH / name) as old, zipfile.ZipFile(target, "w") as new:
+                for member in old.namelist():
+                    data = old.read(member)
+                    new.writestr(member, mutated(data, rng) if member.endswith(".pkl") else data)
+        else:
+            file = "dcp/.metadata" if name == "dcp" else name
+            (tmp_path / file).write_bytes(mutated((TORCH / file).read_bytes(), rng))
+        try:
+            read_all(target)
+        except PtreeError as error:
+            assert error.file
+            refused += 1
+    assert refused > rounds / 3
