@@ -16,7 +16,8 @@ from ptreecli.arrays.histogram import MOST_BINS, Histogram, bin_of, finest_expon
 
 # Few enough to stay in the processor's cache through a dozen passes, and enough for threads to
 # spend their time in numpy rather than waiting for the interpreter.
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 19
+_ROW = 4096
 
 
 class Summary(NamedTuple):
@@ -168,11 +169,17 @@ def _sums(
         unit = Fraction(2) ** exponent
         offsets *= 2.0**-exponent
     weighted = offsets if counts is None else offsets * counts
-    # Not `dot`: BLAS would start threads of its own.
     total = Fraction(np.einsum("i->", weighted).item()) * unit
-    squares = Fraction(np.einsum("i,i->", weighted, offsets).item()) * unit**2
+    squares = Fraction(_dot(weighted, offsets)) * unit**2
     shift = Fraction(origin)
     return total + size * shift, squares + shift * (2 * total + size * shift)
+
+
+def _dot(first: Array, second: Array) -> float:
+    """In rows too short for BLAS to start threads of its own."""
+    cut = len(first) // _ROW * _ROW
+    rows = np.vecdot(first[:cut].reshape(-1, _ROW), second[:cut].reshape(-1, _ROW))
+    return float(rows.sum() + np.vecdot(first[cut:], second[cut:]))
 
 
 def _histogram(

@@ -11,6 +11,7 @@ from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.raw import _GAP_WORTH_READING, PackedArray, RawArray, c_strides
 from ptreecli.formats.scratch import Scratch, is_large
 from ptreecli.formats.zarr.array import ChunkedArray, Index, _chunk_strides
+from ptreecli.storage.archive import Member
 
 
 class ReadCost:
@@ -33,13 +34,25 @@ class ReadCost:
             ]
             return sum(chunks) + files * layout.index_bytes
         if isinstance(leaf, RawArray):
-            covered = self._gathered(
-                windows.extents(window), leaf._strides or c_strides(leaf.shape)
-            )
-            bits = leaf.element.bits if isinstance(leaf, PackedArray) else 8 * leaf.element.size
+            return self._of_raw(leaf, window)
+        # Of any other leaf only the tiles are known, and they are taken to be read whole.
+        touched = windows.cells(window, leaf.tile)
+        count = sum(
+            windows.volume(windows.cell_window(at, leaf.tile, leaf.shape)) for at in touched
+        )
+        return count * (leaf.stored_bytes or leaf.nbytes) // leaf.size
+
+    def _of_raw(self, leaf: RawArray, window: Window) -> int:
+        member = leaf.span.source
+        if isinstance(member, Member) and member.is_compressed:
+            return member.locate().length
+        covered = self._gathered(windows.extents(window), leaf._strides or c_strides(leaf.shape))
+        bits = leaf.element.bits if isinstance(leaf, PackedArray) else 8 * leaf.element.size
+        if not leaf.has_checksums:
             return covered * bits // 8
-        # What is left, such as a member of a zip file, is one stream that is checked at its end.
-        return leaf.nbytes if leaf.stored_bytes is None else leaf.stored_bytes
+        # Only what is read from the start, in order, counts toward the checksum on the way.
+        is_prefix = windows.flat_range(window, leaf.shape) == (0, windows.volume(window))
+        return leaf.stored_bytes + (0 if is_prefix else covered * bits // 8)
 
     def _of_chunk(self, leaf: ChunkedArray, index: Index, window: Window) -> int:
         layout, length = leaf.layout, self._length(leaf, index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from ptreecli.arrays import windows
@@ -16,6 +16,7 @@ from ptreecli.engine.sources import check_sources, is_remote
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.scratch import Scratch
 from ptreecli.formats.writer import Advance, Part
+from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.tree.paths import Path
 
 Buffers: TypeAlias = dict[Window, Array]
@@ -31,13 +32,33 @@ def read_windows(wanted: Sequence[tuple[Path, ArrayLeaf, Iterable[Window]]]) -> 
         for path, leaf, needed in wanted
     }
     parts = [
-        Part(path, leaf, _cover(overlaps.values()))
+        Part(path, leaf, window)
         for path, leaf in arrays
-        for region in cut(leaf)
-        if (overlaps := _overlaps(buffers[path], region))
+        for window in (*_regions(leaf, buffers[path]), *_unread_ends(leaf, buffers[path]))
     ]
     scan(parts, functools.partial(_fill_part, buffers), executor)
     return buffers
+
+
+def _regions(leaf: ArrayLeaf, needed: Collection[Window]) -> Iterator[Window]:
+    """What holds the windows, in storage order."""
+    for region in cut(leaf):
+        if overlaps := _overlaps(needed, region):
+            yield _cover(overlaps.values())
+
+
+def _unread_ends(leaf: ArrayLeaf, needed: Collection[Window]) -> Iterator[Window]:
+    """A chunk is checked however little of it is read, but a member of a zip file only when its
+    last element is. These are the last elements of the tiles that would stay unchecked."""
+    if sum(map(windows.volume, needed)) == leaf.size or not any(
+        source.has_checksums and not isinstance(source, ChunkedArray) for source in leaf.sources()
+    ):
+        return
+    for index in sorted({index for window in needed for index in windows.cells(window, leaf.tile)}):
+        tile = windows.cell_window(index, leaf.tile, leaf.shape)
+        end = tuple([(stop - 1, stop) for _, stop in tile])
+        if not _overlaps(needed, end):
+            yield end
 
 
 def _overlaps(needed: Iterable[Window], region: Window) -> dict[Window, Window]:
@@ -55,7 +76,9 @@ def _fill_part(
 ) -> None:
     leaf, buffers = part.leaf, all_buffers[part.path]
     needed = _overlaps(buffers, part.window)
-    if len(needed) == 1:
+    if not needed:  # It is read for its checksum.
+        leaf.fill(part.window, np.empty(windows.extents(part.window), leaf.dtype), scratch)
+    elif len(needed) == 1:
         _fill(leaf, needed, buffers, scratch)
     else:
         # Tile by tile, and slab by slab within one, so that no decoder ever has to go back.
