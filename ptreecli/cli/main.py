@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -34,7 +38,7 @@ class _Ptree(click.Group):
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # Not every terminal speaks UTF-8.
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _termination_as_interrupt():
                 warnings.simplefilter("default", PtreeWarning)
                 warnings.showwarning = lambda text, *_, **__: terminal.complain("warning", text)
                 return super().invoke(ctx)
@@ -44,13 +48,27 @@ class _Ptree(click.Group):
             # Python flushes stdout once more as it exits, and would complain then.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(PIPE_CLOSED)
-        except KeyboardInterrupt:
-            terminal.complain("error", "interrupted")
+        except KeyboardInterrupt as interrupt:
+            terminal.complain("error", "interrupted", " ".join(getattr(interrupt, "__notes__", ())))
             ctx.exit(INTERRUPTED)
         except Exception as error:
             if os.environ.get("PTREE_DEBUG") == "1":
                 raise
             ctx.exit(_report(error))
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """Batch systems and containers stop a job with SIGTERM, which then ends as after Ctrl-C."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _report(error: Exception) -> int:

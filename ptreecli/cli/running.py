@@ -29,16 +29,21 @@ running_options = bundle(
         "--jobs", "-j", type=click.IntRange(1), metavar="N", help="How many tasks run at once."
     ),
 )
-scheduler_options = bundle()
+scheduler_options = bundle(
+    click.option(
+        "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster: its address, or its file."
+    )
+)
 
 
 def executor_of(options: dict[str, Any], locations: Iterable[object]) -> Executor:
     """`locations` are the inputs and outputs as they were typed."""
-    from ptreecli.engine.executor import Executor
+    from ptreecli.engine.executor import make_executor
     from ptreecli.storage.locate import locate
 
     remote = any(locate(str(location)).store.remote for location in locations)
-    return Executor(options["max_memory"], options["jobs"], _progress, remote=remote)
+    budget, jobs, client = options["max_memory"], options["jobs"], options.get("scheduler")
+    return make_executor(budget, jobs, _progress, remote=remote, client=client)
 
 
 @contextmanager

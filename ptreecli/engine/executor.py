@@ -30,6 +30,22 @@ class _CalledOffError(Exception):
     """Unwinds a task when another has failed, or the user has interrupted."""
 
 
+def make_executor(
+    budget: int = DEFAULT_BUDGET,
+    jobs: int | None = None,
+    progress: Progress = _no_progress,
+    *,
+    remote: bool = False,
+    client: Any = None,
+) -> Executor:
+    """Local threads, unless `client` is a Dask client, a scheduler's address or its file."""
+    if client is None:
+        return Executor(budget, jobs, progress, remote=remote)
+    from ptreecli.engine.cluster import DaskExecutor
+
+    return DaskExecutor(client, budget, jobs, progress, remote=remote)
+
+
 class Executor:
     """`budget` bounds the array data in memory. Each of `jobs` threads gets an equal allowance,
     and a task that needs more waits until others have made room."""
@@ -102,7 +118,9 @@ class Executor:
                         place = waiting.pop()
                         running[pool.submit(run, tasks[place])] = place
                         continue
-                    for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    done = wait(running, return_when=FIRST_COMPLETED).done
+                    # What has succeeded is handed on before a failure ends the job.
+                    for future in sorted(done, key=lambda each: each.exception() is not None):
                         yield running.pop(future), future.result()
             finally:
                 called_off.set()

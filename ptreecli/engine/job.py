@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.engine import sources
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.plan import Estimate, Plan
+from ptreecli.engine.resume import Ledger
 from ptreecli.engine.target import check_apart, replaced_files
-from ptreecli.errors import PtreeWarning, StorageError
+from ptreecli.errors import PtreeWarning, StorageError, UsageError
 from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.leaf import arrays_of
 from ptreecli.formats.writer import CopyFile, Session, WriteOptions, Writer
+from ptreecli.storage.local import LocalStore
 from ptreecli.storage.staging import Staging
-from ptreecli.storage.store import Location
-from ptreecli.units import format_size
+from ptreecli.storage.store import Location, Store
+from ptreecli.units import MiB, format_size
+
+JOURNAL_FROM = 64 * MiB  # A smaller local job is done again as quickly as it is resumed.
 
 
 class Job(NamedTuple):
@@ -29,44 +33,92 @@ class Job(NamedTuple):
     companions: Mapping[str, Location] = {}  # Copied beside the tree, if the output is a folder.
     force: bool = False
     dry_run: bool = False
+    resume: bool = False
 
 
 def run_job(job: Job, executor: Executor) -> Estimate:
     arrays = arrays_of(job.tree)
     inputs = [*job.inputs, *sources.origins(arrays)]
     check_apart(job.target, inputs)
-    can_patch = executor.is_local and not job.target.store.remote
-    writer = job.writer(job.tree, job.extras, job.options._replace(can_patch=can_patch))
-    if writer.is_folder:
-        writer.steps += [(Session(), CopyFile(*each)) for each in job.companions.items()]
+    staging = job.target.store.stage(job.target.key)
+    writer = _writer_of(job, executor)
     sources.check_sources(arrays, executor.budget)
-    plan, staging = Plan(writer, executor, job.target), job.target.store.stage(job.target.key)
-    estimate = plan.estimate(job.target)
+    plan = Plan(writer, executor, job.target)
+    estimate = plan.estimate()
     if job.dry_run:
-        replaced_files(job.target, force=job.force)
-        _check_space(job, staging, estimate)
+        _replaced(job, staging)
+        _check_space(job, staging, estimate.disk)
         return estimate
     try:
         staging.claim()
-        replaces = replaced_files(job.target, force=job.force)
-        staging.begin()
-        _check_space(job, staging, estimate)
-        writer.begin(staging.output)
-        results = executor.run(plan.tasks(staging.output), staging.spill_folder)
-        for store in {source.store for source in inputs}:
-            store.check_unchanged()
-        writer.finish(staging.output, plan.step_results(results))
-        staging.commit(replaces)
+        resumed = _build(job, plan, staging, executor, {source.store for source in inputs})
     finally:
         staging.release()
-    return estimate
+    return estimate._replace(resumed=resumed)
 
 
-def _check_space(job: Job, staging: Staging, estimate: Estimate) -> None:
+def _writer_of(job: Job, executor: Executor) -> Writer:
+    store = job.target.store
+    store.budget = executor.budget
+    if isinstance(store, LocalStore):
+        store.flushes = not executor.is_local
+    can_patch = executor.is_local and not store.remote
+    writer = job.writer(job.tree, job.extras, job.options._replace(can_patch=can_patch))
+    if writer.is_folder:
+        writer.steps += [(Session(), CopyFile(*each)) for each in job.companions.items()]
+    if not executor.is_local and any(session.batch for session, _ in writer.steps):
+        raise UsageError(
+            "the names in this tree need an OCDBT database, which a cluster cannot write",
+            file=job.target,
+            hint="Write zarr, or leave out --scheduler.",
+        )
+    return writer
+
+
+def _build(job: Job, plan: Plan, staging: Staging, executor: Executor, inputs: set[Store]) -> int:
+    """Returns the bytes that an earlier run had finished."""
+    writer, ledger = plan.writer, Ledger(plan, staging)
+    replaces = _replaced(job, staging)
+    staging.choose_output(is_folder=writer.is_folder, replacing=replaces is not None)
+    # Without inputs, the arrays are in memory, and gone with this process.
+    if job.resume or (job.inputs and (executor.remote or sum(plan.sizes) >= JOURNAL_FROM)):
+        ledger.keep_journal(inputs)
+    if job.resume:
+        ledger.recall(job.target)
+    resumed, output = ledger.finished_bytes, staging.output
+    staging.begin(resuming=bool(ledger.results))
+    try:
+        groups = plan.groups(ledger.results)
+        _check_space(job, staging, sum(plan.writes[place] for each in groups for place in each))
+        writer.begin(output)
+        executor.run(
+            [plan.task(places, output) for places in groups],
+            staging.spill_folder,
+            lambda number, outcome: ledger.note(groups[number], outcome),
+        )
+        for store in inputs:
+            store.check_unchanged()
+        if not executor.is_local:
+            ledger.check_files()
+        finishing = output.store.recording()
+        results = [ledger.results[place] for place in range(len(writer.steps))]
+        writer.finish(Location(finishing, output.key), results)
+    except BaseException as failure:
+        ledger.settle(failure)
+        raise
+    staging.commit(replaces, list(finishing.written or ()))
+    return resumed
+
+
+def _replaced(job: Job, staging: Staging) -> Callable[[str], bool] | None:
+    return None if staging.holds_leftovers() else replaced_files(job.target, force=job.force)
+
+
+def _check_space(job: Job, staging: Staging, needed: int) -> None:
     free = staging.free_space()
-    if free is None or estimate.disk <= free:
+    if free is None or needed <= free:
         return
-    message = f"needs {format_size(estimate.disk)}, and its disk has {format_size(free)} free"
+    message = f"needs {format_size(needed)}, and its disk has {format_size(free)} free"
     if job.options.compress != "zstd":
         raise StorageError(message, file=job.target, hint="Free some space, or write elsewhere.")
     warnings.warn(f"{job.target}: before compression, it {message}", PtreeWarning, stacklevel=1)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import heapq
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.engine.executor import Executor
@@ -23,59 +24,74 @@ class Estimate(NamedTuple):
     disk: int
     memory: int
     tasks: int
+    resumed: int = 0  # What an earlier run had finished.
+
+
+class Outcome(NamedTuple):
+    """Of a task: each step's result, and the least size of each file that it wrote, by what
+    follows the output's own key."""
+
+    results: list[Any]
+    files: dict[str, int]
 
 
 class Plan:
     def __init__(self, writer: Writer, executor: Executor, destination: Location) -> None:
-        self.writer, self._executor = writer, executor
-        self._write_buffer = destination.store.write_buffer
-        self._sizes = [sum(part.size for part in step.parts) for _, step in writer.steps]
+        self.writer, self._executor, self._store = writer, executor, destination.store
+        self.sizes = [sum([part.size for part in step.parts]) for _, step in writer.steps]
+        self.writes = [step.writes for _, step in writer.steps]
         pieces = [
             Piece(size, step.pins(executor.block), session)
-            for size, (session, step) in zip(self._sizes, writer.steps, strict=True)
+            for size, (session, step) in zip(self.sizes, writer.steps, strict=True)
         ]
-        self.groups = group(pieces, remote=executor.remote)
-        """The places of each task's steps."""
+        self._groups = group(pieces, remote=executor.remote)
 
-    def tasks(self, output: Location) -> list[Task]:
-        tasks = []
-        for places in self.groups:
-            session = self.writer.steps[places[0]][0]
-            steps = [self.writer.steps[place][1] for place in places]
-            size = sum(self._sizes[place] for place in places)
-            reading = max((p.leaf.overhead for step in steps for p in step.parts), default=0)
-            # A batch never holds more than the task writes.
-            writing = min(session.memory, 3 * size) if session.batch else self._write_buffer
-            run = functools.partial(_run_steps, session, steps, output)
-            tasks.append(Task(run, size, reading + writing))
-        return tasks
+    def groups(self, done: Container[int] = ()) -> list[list[int]]:
+        """The places of each task's steps, less those that are `done`."""
+        left = ([place for place in places if place not in done] for places in self._groups)
+        return list(filter(None, left))
 
-    def step_results(self, task_results: Sequence[Sequence[Any]]) -> list[Any]:
-        results: list[Any] = [None] * len(self._sizes)
-        for places, found in zip(self.groups, task_results, strict=True):
-            for place, result in zip(places, found, strict=True):
-                results[place] = result
-        return results
+    def task(self, places: Sequence[int], output: Location) -> Task:
+        session = self.writer.steps[places[0]][0]
+        steps = [self.writer.steps[place][1] for place in places]
+        return Task(functools.partial(_run_steps, session, steps, output), *self._needs(places))
 
-    def estimate(self, output: Location) -> Estimate:
+    def estimate(self) -> Estimate:
         moved = dict.fromkeys(("copy", "encode", "link"), 0)
-        for size, (_, step) in zip(self._sizes, self.writer.steps, strict=True):
+        for size, (_, step) in zip(self.sizes, self.writer.steps, strict=True):
             moved[step.action] += size
         executor = self._executor
-        needs = [min(executor.allowance, 2 * t.size) + t.overhead for t in self.tasks(output)]
-        largest = sorted(needs, reverse=True)[: executor.jobs]
+        needs = [
+            min(executor.allowance, 2 * size) + overhead
+            for size, overhead in map(self._needs, self._groups)
+        ]
+        largest = heapq.nlargest(executor.jobs, needs)
         memory = max(min(sum(largest), executor.budget), max(largest, default=0))
-        disk = sum(step.writes for _, step in self.writer.steps)
+        disk = sum(self.writes)
         return Estimate(moved["copy"], moved["encode"], moved["link"], disk, memory, len(needs))
+
+    def _needs(self, places: Sequence[int]) -> tuple[int, int]:
+        """The size of a task, and its overhead."""
+        size = reading = largest_file = 0
+        for place in places:
+            session, step = self.writer.steps[place]
+            size += self.sizes[place]
+            largest_file = max(largest_file, self.writes[place])
+            for part in step.parts:
+                reading = max(reading, part.leaf.overhead)
+        if session.batch:  # It never holds more than the task writes.
+            return size, reading + min(session.memory, 3 * size)
+        return size, reading + self._store.write_buffer(largest_file)
 
 
 def _run_steps(
     session: Session, steps: Sequence[Step], output: Location, scratch: Scratch, advance: Advance
-) -> list[Any]:
-    results = []
-    with session.open(output) as destination:
+) -> Outcome:
+    results, store = [], output.store.recording()
+    with session.open(Location(store, output.key)) as destination:
         for step in steps:
             with blaming(step.parts[0].path if step.parts else None):
                 results.append(step.run(destination, scratch, advance))
             advance(0)
-    return results
+    written = store.written or {}
+    return Outcome(results, {key.removeprefix(output.key): end for key, end in written.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +11,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.storage.mounted import outermost
 from ptreecli.storage.requests import ask_each
-from ptreecli.storage.store import Location
+from ptreecli.storage.store import Location, Store
 from ptreecli.tree.paths import Path
 from ptreecli.units import format_size, plural
 
@@ -33,9 +34,20 @@ def find_faults(arrays: Arrays, *, thorough: bool) -> list[Finding]:
     def faults(array: tuple[Path, ArrayLeaf]) -> list[Finding]:
         return [found._replace(path=array[0]) for found in array[1].faults(thorough=thorough)]
 
-    remote = next((origin for origin in origins(arrays) if origin.store.remote), None)
-    found = map(faults, arrays) if remote is None else ask_each(remote, faults, arrays)
+    remote = [origin for origin in origins(arrays) if origin.store.remote]
+    _list_folders(remote)
+    found = ask_each(remote[0], faults, arrays) if remote and thorough else map(faults, arrays)
     return [finding for each in found for finding in each]
+
+
+def _list_folders(remote: Iterable[Location]) -> None:
+    """One listing for each checkpoint, in place of a request for each file's size."""
+    folders: dict[Store, list[str]] = {}
+    for store, key in remote:
+        if key not in store.seen:
+            folders.setdefault(store, []).append(key)
+    for store, keys in folders.items():
+        store.files(posixpath.commonpath(keys))
 
 
 def check_sources(arrays: Arrays, budget: int) -> None:

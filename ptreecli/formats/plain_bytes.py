@@ -62,7 +62,7 @@ class _Write(Step):
     def run(self, output: Location, scratch: Scratch, advance: Advance) -> None:
         file = output / self._file
         if self._offset is None:
-            opened = file.create()
+            opened = file.create(self.writes)
         else:
             assert isinstance(file.store, LocalStore)
             opened = file.store.patch(file.key, self._offset)

@@ -94,7 +94,7 @@ class CopyFile(Step):
         return self._span.length
 
     def run(self, output: Location, scratch: Scratch, advance: Advance) -> None:
-        with (output / self.key).create() as sink:
+        with (output / self.key).create(self.writes) as sink:
             for offset in range(0, self._span.length, len(scratch.buffer)):
                 piece = scratch.buffer[: self._span.length - offset]
                 scratch.reader(self._span.source).read_into(self._span.offset + offset, piece)

@@ -24,6 +24,7 @@ from ptreecli.tree.record import leaves
 from ptreecli.units import plural
 
 _FLAGS = {"tiles": "--mesh and --shard"}
+_CLUSTER_FORMATS = ("zarr", "orbax", "safetensors")
 
 
 class Output(NamedTuple):
@@ -91,6 +92,9 @@ def write(
         output.max_shard_size,
         output.link,
     )
+    if not executor.is_local and format not in _CLUSTER_FORMATS:
+        hint = f"It writes {', '.join(_CLUSTER_FORMATS)}. For {format}, leave out --scheduler."
+        raise UsageError(f"a cluster cannot write {format}", file=target, hint=hint)
     writer = WRITABLE[format].load()
     for option in ("compress", "chunk_size", "tiles", "max_shard_size", "link"):
         if getattr(output, option) not in (None, False, "none") and option not in writer.takes:
@@ -99,9 +103,8 @@ def write(
     # From one model folder to another, the first input's config and tokenizer come along.
     companions = inputs[0].companions if inputs and format == "safetensors" else {}
     locations = [checkpoint.opened_as for checkpoint in inputs]
-    job = Job(
-        tree, extras, target, writer, options, locations, companions, output.force, output.dry_run
-    )
+    modes = (output.force, output.dry_run, output.resume)
+    job = Job(tree, extras, target, writer, options, locations, companions, *modes)
     estimate = run_job(job, executor)
     if output.link and not estimate.linked:
         message = "--link had no effect: only local chunk files that ptree wrote can be reused"

@@ -42,12 +42,15 @@ def reporting(action: str, file: object) -> Iterator[None]:
 class LocalStore(Store):
     """Keys are paths as the user typed them. They keep their meaning in another process."""
 
+    flushes = False
+    """Flush each file as it is closed: a commit cannot flush what another machine wrote."""
+
     def __init__(self) -> None:
         super().__init__()
         self._base = os.getcwd()
 
     def path(self, key: str) -> str:
-        return os.path.join(self._base, key)
+        return key if key.startswith("/") else f"{self._base}/{key}"
 
     def describe(self, key: str) -> str:
         return key or "."
@@ -107,7 +110,7 @@ class LocalStore(Store):
         return reader
 
     @contextmanager
-    def create(self, key: str) -> Iterator[Sink]:
+    def create(self, key: str, size: int = 0) -> Iterator[Sink]:
         # No O_TRUNC: a second run of the same task must not empty the file under the first.
         with self.patch(key, 0) as sink:
             yield sink
@@ -125,7 +128,11 @@ class LocalStore(Store):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 descriptor = os.open(path, flags, 0o666)
         try:
-            yield _LocalSink(descriptor, offset, key)
+            yield (sink := _LocalSink(descriptor, offset, key))
+            if self.flushes:
+                with reporting("write", key):
+                    os.fsync(descriptor)
+            self.note_written(key, sink.offset)
         finally:
             with reporting("write", key):
                 os.close(descriptor)
@@ -137,9 +144,11 @@ class LocalStore(Store):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.link(original, path)
         except FileExistsError:
-            return os.path.samefile(original, path)
+            if not os.path.samefile(original, path):
+                return False
         except OSError:
             return False
+        self.note_written(key, 0)
         return True
 
     def stage(self, key: str) -> Staging:

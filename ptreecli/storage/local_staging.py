@@ -6,12 +6,14 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ptreecli.errors import StorageError
 from ptreecli.storage import syscalls
+from ptreecli.storage.journal import LocalJournal
 from ptreecli.storage.local import LocalStore, reporting
 from ptreecli.storage.staging import SUFFIX, Staging
 from ptreecli.storage.store import Location
@@ -25,7 +27,8 @@ def staging_folder(target: str) -> str:
 
 
 class LocalStaging(Staging):
-    """The sibling holds `lock`, the output `new` and, between two renames, the target as `old`."""
+    """The sibling holds `lock`, `journal`, the output `new` and, between two renames, the target
+    as `old`."""
 
     def __init__(self, store: LocalStore, key: str) -> None:
         self._shown, self._target = key, store.identity(key)
@@ -33,12 +36,13 @@ class LocalStaging(Staging):
         self._new, self._old = (os.path.join(self._folder, name) for name in ("new", "old"))
         self._lock: int | None = None
         self.output = Location(store, self._new)
+        self.journal = LocalJournal(os.path.join(self._folder, "journal"), self._new)
+        self._parents = [os.path.dirname(self._target)]  # Up to the first that exists already.
+        while not os.path.exists(self._parents[-1]):
+            self._parents.append(os.path.dirname(self._parents[-1]))
 
     def free_space(self) -> int | None:
-        folder = os.path.dirname(self._target)
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        usage = shutil.disk_usage(folder)
+        usage = shutil.disk_usage(self._parents[-1])
         return usage.free if usage.total else None  # Some FUSE mounts report only zeros.
 
     def claim(self) -> None:
@@ -50,11 +54,20 @@ class LocalStaging(Staging):
                 self._lock = self._try_lock()
             self._finish_swap()
 
-    def begin(self) -> None:
+    def begin(self, *, resuming: bool) -> None:
         with reporting("write", self._shown):
-            self._clear()
+            if not resuming:
+                self.journal.discard()
+                self._clear()
+                return
+            for folder, _, names in os.walk(self._new):
+                for name in names:
+                    if name.endswith(".__lock"):  # A file that tensorstore had half written.
+                        os.unlink(os.path.join(folder, name))
 
-    def commit(self, replaces: Callable[[str], bool] | None) -> None:
+    def commit(self, replaces: Callable[[str], bool] | None, last: Sequence[str]) -> None:
+        # After an exchange `new` is the old checkpoint, which no run may take for its own work.
+        self.journal.discard()
         with reporting("write", self._shown):
             occupied = os.path.lexists(self._target)
             if occupied and replaces and os.path.isdir(self._target):
@@ -63,17 +76,16 @@ class LocalStaging(Staging):
                 with suppress(OSError):  # A private checkpoint stays private, where modes exist.
                     shutil.copymode(self._target, self._new)
             syscalls.flush_tree(self._new)
-            if not occupied:
+            if not os.path.lexists(self._target):
                 os.rename(self._new, self._target)
-            elif replaces is None:
-                os.rmdir(self._target)  # Fails unless it is the empty folder that we were given.
-                os.rename(self._new, self._target)
+            elif replaces is None or not occupied:
+                self._take_empty_folder()
             elif not (os.path.isdir(self._new) or os.path.isdir(self._target)):
                 os.replace(self._new, self._target)
             elif not syscalls.exchange(self._new, self._target):
-                os.rename(self._target, self._old)
-                self._finish_swap()
-            syscalls.flush(os.path.dirname(self._target))
+                self._swap_in_two_steps()
+            for parent in self._parents:
+                syscalls.flush(parent)
 
     def release(self) -> None:
         if self._lock is None:
@@ -81,20 +93,23 @@ class LocalStaging(Staging):
         # What cannot be removed now is removed by the next run.
         with suppress(OSError):
             self._finish_swap()
-            self._clear()
+            if not self.journal.exists():
+                self._clear()
+        with suppress(OSError):
             os.unlink(os.path.join(self._folder, "lock"))
         os.close(self._lock)
         self._lock = None
         with suppress(OSError):
-            os.rmdir(self._folder)
+            for made in [self._folder, *self._parents[:-1]]:
+                os.rmdir(made)  # Fails unless it is empty.
 
     def _try_lock(self) -> int | None:
         """The held lock, or None if its last holder removed it under us."""
         path = os.path.join(self._folder, "lock")
         leftover = os.path.lexists(path)
-        os.makedirs(self._folder, exist_ok=True)
         if os.path.islink(self._folder):
             raise StorageError("is a link, and ptree needs this name", file=self._folder)
+        os.makedirs(self._folder, exist_ok=True)
         try:
             lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         except FileNotFoundError:
@@ -116,17 +131,35 @@ class LocalStaging(Staging):
         os.close(lock)
         return None
 
+    def _take_empty_folder(self) -> None:
+        if not os.path.isdir(self._target) or os.listdir(self._target):
+            hint = "Move it away, or choose another output."
+            raise StorageError("something else has taken this name", file=self._shown, hint=hint)
+        os.rmdir(self._target)
+        os.rename(self._new, self._target)
+
+    def _swap_in_two_steps(self) -> None:
+        os.rename(self._target, self._old)
+        try:
+            os.rename(self._new, self._target)
+        except OSError:
+            os.rename(self._old, self._target)
+            raise
+
     def _finish_swap(self) -> None:
-        # `old` appears only after `new` is complete and on disk.
-        if os.path.lexists(self._old) and not os.path.lexists(self._target):
-            os.rename(self._new if os.path.lexists(self._new) else self._old, self._target)
+        # `old` appears only after `new` is complete and on disk. Without `new`, the swap is over,
+        # and `old` may be half removed.
+        is_cut_off = os.path.lexists(self._old) and os.path.lexists(self._new)
+        if is_cut_off and not os.path.lexists(self._target):
+            os.rename(self._new, self._target)
+            syscalls.flush(os.path.dirname(self._target))
 
     def _clear(self) -> None:
         # `old` goes first: beside a half-built `new` it would look like a swap to finish.
         for name in sorted(os.listdir(self._folder), key=lambda name: name != "old"):
             path = os.path.join(self._folder, name)
             if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)
+                _remove_folder(path)
             elif name != "lock":
                 os.unlink(path)
 
@@ -152,6 +185,15 @@ class LocalStaging(Staging):
                         file=self._shown,
                         hint="Move it away, or choose another output.",
                     ) from error
+
+
+def _remove_folder(root: str) -> None:
+    try:
+        shutil.rmtree(root)
+    except PermissionError:  # The replaced checkpoint had read-only folders.
+        for folder, _, _ in os.walk(root):
+            os.chmod(folder, stat.S_IRWXU)
+        shutil.rmtree(root)
 
 
 def _link_or_copy(original: str, kept: str) -> None:

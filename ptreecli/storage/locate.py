@@ -10,6 +10,7 @@ from ptreecli.storage.local import LocalStore
 from ptreecli.storage.store import Location
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(.*)", re.DOTALL)
+_BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
 
 
 def locate(where: str | os.PathLike[str]) -> Location:
@@ -17,8 +18,28 @@ def locate(where: str | os.PathLike[str]) -> Location:
     text = os.fspath(where)
     if url := _URL.fullmatch(text):
         if url[1] != "file":
-            raise UsageError(f"{url[1]}:// locations are not supported")
+            return _in_bucket(url[1], url[2])
         text = url[2]
     if not text:
         raise UsageError("the path is empty")
     return Location(LocalStore(), os.path.expanduser(text).rstrip("/") or "/")
+
+
+def _in_bucket(scheme: str, address: str) -> Location:
+    if scheme not in ("s3", "gs"):
+        hint = "ptree reads and writes local paths, s3:// and gs://."
+        raise UsageError(f"{scheme}:// locations are not supported", hint=hint)
+    bucket, _, key = address.partition("/")
+    if not _BUCKET.fullmatch(bucket):
+        # It is not shown, since it may hold a password.
+        hint = f"The form is {scheme}://BUCKET/PATH, and credentials come from the environment."
+        raise UsageError(f"the name of the {scheme}:// bucket is missing or not valid", hint=hint)
+    from ptreecli.storage.bucket import BucketStore
+    from ptreecli.storage.gcs import GoogleService
+    from ptreecli.storage.s3 import Service
+
+    names = [name for name in key.split("/") if name not in ("", ".")]
+    if ".." in names:
+        raise UsageError("a path in a bucket cannot hold '..'", file=f"{scheme}://{address}")
+    store = BucketStore(Service if scheme == "s3" else GoogleService, bucket)
+    return Location(store, "/".join(names))

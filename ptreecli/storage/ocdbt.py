@@ -107,8 +107,7 @@ class _BatchStore(MountedStore):
         self._batch, self._pending, self._pending_bytes = batch, dict[str, bytes](), 0
 
     @contextmanager
-    def create(self, key: str) -> Iterator[Sink]:
-
+    def create(self, key: str, size: int = 0) -> Iterator[Sink]:
         value = io.BytesIO()
         yield value
         self._pending[key] = value.getvalue()
@@ -117,10 +116,23 @@ class _BatchStore(MountedStore):
             self.commit()
 
     def commit(self) -> None:
+        if not self._pending:
+            return
+        store, key = self.container
+        if store.remote:
+            from ptreecli.storage.ocdbt_mirror import Mirror
+
+            mirror = store.databases.get(key) or store.databases.setdefault(key, Mirror())
+            mirror.commit(self.container, self._write)
+        else:
+            self._write({"base": store.kvstore_spec(key)})
+        if store.written is not None:
+            store.written[store.join(key, MANIFEST)] = 0  # Later commits may make it shorter.
+
+    def _write(self, where: dict[str, Any]) -> None:
         import tensorstore
 
-        base = self.container.store.kvstore_spec(self.container.key)
-        spec = {"driver": "ocdbt", "base": base, "config": {"max_inline_value_bytes": 1024}}
+        spec = {"driver": "ocdbt", "config": {"max_inline_value_bytes": 1024}, **where}
         try:
             with tensorstore.Transaction(atomic=True) as transaction:
                 database = tensorstore.KvStore.open(spec, transaction=transaction).result()

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from ptreecli.storage.store import Location
+
+if TYPE_CHECKING:
+    from ptreecli.storage.journal import Journal
 
 SUFFIX = ".ptree-tmp"
 
 
 class Staging(ABC):
-    """Where an output is built. The order of calls is `claim`, `begin`, `commit`, `release`."""
+    """Where an output is built. The order of calls is `claim`, `choose_output`, `begin`, `commit`,
+    `release`."""
 
     output: Location
-    """The file or folder to write. Final once `begin` has returned."""
+    """The file or folder to write. Final once `choose_output` has returned."""
+
+    journal: Journal
+    """While it holds notes, a half-built output is kept."""
 
     spill_folder: str | None = None
     """A local folder for temporary files; None for the system's."""
@@ -23,21 +31,29 @@ class Staging(ABC):
     def claim(self) -> None:
         """Shut out other writers of this target, and finish a commit that was cut off."""
 
-    @abstractmethod
-    def begin(self) -> None:
-        """Clear what an earlier run left."""
+    def holds_leftovers(self) -> bool:
+        """Whether what lies at the target is only an unfinished output. Needs no claim."""
+        return False
+
+    def choose_output(self, *, is_folder: bool, replacing: bool) -> None:  # noqa: B027
+        """Settle `output`, given what is written and whether a checkpoint is in its way."""
 
     @abstractmethod
-    def commit(self, replaces: Callable[[str], bool] | None) -> None:
-        """Make the output durable and put it at the target.
+    def begin(self, *, resuming: bool) -> None:
+        """Clear what an earlier run left, unless this one goes on with it."""
+
+    @abstractmethod
+    def commit(self, replaces: Callable[[str], bool] | None, last: Sequence[str]) -> None:
+        """Discard the journal, make the output durable and put it at the target.
 
         `replaces` tells, by relative key, which files at the target belong to the checkpoint that
         is replaced; all others are kept. With None, the target must be absent or an empty folder.
+        `last` has the keys of the files that make the output open, in the order they were written.
         """
 
     @abstractmethod
     def release(self) -> None:
-        """Remove the leftovers and give up the claim."""
+        """Give up the claim, and remove the leftovers unless there is a journal."""
 
     def free_space(self) -> int | None:
         """Bytes that can be written, if that is known. Needs no claim."""

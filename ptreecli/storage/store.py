@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, closing
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from ptreecli.errors import DamageError, StorageError
 
@@ -49,11 +49,12 @@ class Store(ABC):
     so that it asks once, and can tell later whether an input has changed."""
 
     remote = False  # Requests are slow: make few, and many at once.
-    write_buffer = 0  # The memory that one open sink takes.
+    budget = 0  # The memory of the job that writes here, a share of which uploads may take.
 
     def __init__(self) -> None:
         self.seen: dict[str, Stamp] = {}
-        self._listed: set[str] = set()
+        self.written: dict[str, int] | None = None
+        self.databases: dict[str, Any] = {}  # What the writers of each OCDBT database share.
 
     @abstractmethod
     def describe(self, key: str) -> str:
@@ -74,9 +75,29 @@ class Store(ABC):
     @abstractmethod
     def open(self, key: str) -> Reader: ...
 
-    def create(self, key: str) -> AbstractContextManager[Sink]:
-        """Write a whole file. Doing so twice with the same bytes, even at once, is harmless."""
+    def read_into(self, key: str, offset: int, buffer: memoryview) -> None:
+        """One read that no other follows, so that nothing more need be fetched."""
+        with closing(self.open(key)) as reader:
+            reader.read_into(offset, buffer)
+
+    def create(self, key: str, size: int = 0) -> AbstractContextManager[Sink]:
+        """Write a whole file, of about `size` bytes if that is known. Doing so twice with the same
+        bytes, even at once, is harmless."""
         raise StorageError("cannot be written", file=self.describe(key))
+
+    def write_buffer(self, size: int) -> int:
+        """The memory that writing a file of this size takes."""
+        return 0
+
+    def recording(self) -> Self:
+        """The same store, with `written`: the keys that it writes, in order, and how far."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), written={})
+        return twin
+
+    def note_written(self, key: str, size: int) -> None:
+        if self.written is not None:
+            self.written[key] = max(size, self.written.pop(key, 0))
 
     def stage(self, key: str) -> Staging:
         """Prepare to publish a checkpoint at `key`."""
@@ -104,9 +125,7 @@ class Store(ABC):
     def stamp(self, key: str) -> Stamp | None:
         """The stamp that a file had when it was first seen."""
         stamp = self.seen.get(key)
-        if stamp or any(key.startswith(folder) for folder in self._listed):
-            return stamp
-        if stamp := self.stat(key):
+        if stamp is None and (stamp := self.stat(key)):
             self.seen[key] = stamp
         return stamp
 
@@ -115,8 +134,6 @@ class Store(ABC):
         found, folder = self.scan(key), posixpath.join(key, "")
         for name, stamp in found.items():
             self.seen.setdefault(folder + name, stamp)
-        if self.remote:
-            self._listed.add(folder)
         return found
 
     def span(self, key: str) -> Span | None:
@@ -177,11 +194,11 @@ class Location(NamedTuple):
     def open(self) -> Reader:
         return self.store.open(self.key)
 
-    def create(self) -> AbstractContextManager[Sink]:
-        return self.store.create(self.key)
+    def create(self, size: int = 0) -> AbstractContextManager[Sink]:
+        return self.store.create(self.key, size)
 
     def write(self, data: bytes) -> None:
-        with self.create() as sink:
+        with self.create(len(data)) as sink:
             sink.write(data)
 
 
@@ -208,8 +225,11 @@ class Span(NamedTuple):
     def read(self) -> bytes:
         self.check()
         buffer = bytearray(self.length)
-        with closing(self.source.open()) as reader:
-            reader.read_into(self.offset, memoryview(buffer))
+        if isinstance(self.source, Location):
+            self.source.store.read_into(self.source.key, self.offset, memoryview(buffer))
+        else:
+            with closing(self.source.open()) as reader:
+                reader.read_into(self.offset, memoryview(buffer))
         return bytes(buffer)
 
 
@@ -258,6 +278,10 @@ def trailing(file: object, count: int) -> DamageError:
     return damaged("trailing-bytes", f"{count:,} trailing bytes follow the data", file)
 
 
-def changed(file: object) -> StorageError:
+class ChangedError(StorageError):
+    """An input is not what it was when the job began."""
+
+
+def changed(file: object) -> ChangedError:
     hint = "Wait until whatever writes it has finished, and try again."
-    return StorageError("the file changed while it was being read", file=file, hint=hint)
+    return ChangedError("the file changed while it was being read", file=file, hint=hint)

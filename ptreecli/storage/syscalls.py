@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+from contextlib import suppress
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP)
@@ -34,8 +35,9 @@ def flush(path: str) -> None:
         os.close(descriptor)
 
 
-def flush_tree(root: str) -> None:
-    """Put a file, or a folder and all in it, on the disk."""
+def flush_tree(root: str, *, growing: bool = False) -> None:
+    """Put a file, or a folder and all in it, on the disk. While it is `growing`, temporary files
+    may come and go."""
     paths = [root]
     tried_syncfs = False
     for folder, subfolders, names in os.walk(root):
@@ -46,7 +48,15 @@ def flush_tree(root: str) -> None:
             tried_syncfs = True
     for path in reversed(paths):
         if not os.path.islink(path) and (os.path.isfile(path) or os.path.isdir(path)):
-            flush(path)
+            with suppress(*[FileNotFoundError] * growing):
+                flush(path)
+
+
+def boot_id() -> str | None:
+    """Changes whenever the machine starts. None where the system does not tell."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return None
 
 
 def _syncfs(folder: str) -> bool:

@@ -92,7 +92,7 @@ class _FileStep(Step):
         return count * (self._layout.chunk_bytes + CHECKSUM_BYTES) + self._layout.index_bytes
 
     def run(self, output: Location, scratch: Scratch, advance: Advance) -> Any:
-        with self._file(output).create() as sink:
+        with self._file(output).create(self.writes) as sink:
             file = _ChunkFile(sink, self._layout)
             self._write_chunks(file, scratch, advance)
             return file.finish()

@@ -1,0 +1,70 @@
+"""A digest of a plan, equal in another process exactly if its steps would write the same bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ptreecli import __version__
+from ptreecli.storage.mounted import MountedStore
+from ptreecli.storage.store import Store
+
+_PLAIN = frozenset({int, float, complex, str, bool, type(None)})
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
+
+
+def fingerprint(steps: object, inputs: Iterable[Store]) -> str:
+    """`steps` count with all that they refer to, so a new kind of edit needs nothing here."""
+    stamps = sorted(_digest(repr(sorted(store.seen.items())).encode()) for store in inputs)
+    return _digest(repr([__version__, stamps, _Describer().describe(steps)]).encode())
+
+
+def _digest(data: bytes | bytearray) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+class _Describer:
+    """Follows what pickle would. A pickle itself will not do: it depends on which equal values
+    are one object, and on the order of sets."""
+
+    def __init__(self) -> None:
+        # Each object is kept, so that its id is not given to another.
+        self._known: dict[int, tuple[str, object]] = {}
+
+    def describe(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if kind is tuple or kind is list:
+            return [each if type(each) is int else self.describe(each) for each in value]
+        known = self._known.get(id(value))
+        if known is None:
+            self._known[id(value)] = "cycle", value
+            known = self._known[id(value)] = _digest(repr(self._parts(value)).encode()), value
+        return known[0]
+
+    def _parts(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is bytes or kind is bytearray:
+            return _digest(value)
+        if kind is dict:
+            return self.describe(list(value.items()))
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self.describe(each)) for each in value)
+        if isinstance(value, tuple):
+            return kind.__qualname__, self.describe(tuple(value))
+        if isinstance(value, Store):  # Its stamps count instead, once they are all known.
+            if isinstance(value, MountedStore):
+                return self.describe(value.container)
+            return value.describe("")
+        if isinstance(value, _NAMED):
+            cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+            return value.__module__, value.__qualname__, self.describe(cells)
+        if isinstance(value, types.MappingProxyType):
+            return self.describe(dict(value))
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return reduced
+        return self.describe([*reduced[:3], *(list(items or ()) for items in reduced[3:5])])

@@ -1,0 +1,111 @@
+"""Which steps of a job are done, in this run and in the one that it resumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ptreecli.engine.fingerprint import fingerprint
+from ptreecli.engine.plan import Outcome, Plan
+from ptreecli.errors import StorageError, UsageError
+from ptreecli.storage.staging import Staging
+from ptreecli.storage.store import ChangedError, Location, Store
+from ptreecli.units import format_size
+
+
+class Ledger:
+    """It notes steps, not tasks, so a job may be resumed with other threads or on a cluster."""
+
+    def __init__(self, plan: Plan, staging: Staging) -> None:
+        self._plan, self._staging = plan, staging
+        self._identity: str | None = None
+        self._is_headed = False
+        self._files: dict[str, int] = {}
+        self.results: dict[int, Any] = {}
+        """By the place of each finished step."""
+
+    @property
+    def finished_bytes(self) -> int:
+        return sum(self._plan.sizes[place] for place in self.results)
+
+    def keep_journal(self, inputs: Iterable[Store]) -> None:
+        described = (self._plan.writer.steps, self._staging.output.identity)
+        self._identity = fingerprint(described, inputs)
+
+    def recall(self, target: Location) -> None:
+        """Take over what an earlier run of the same job finished, if its files are still there."""
+        head, *notes = self._staging.journal.read() or [None]
+        if not notes:
+            return
+        if head != self._identity:
+            raise UsageError(
+                "cannot resume: the inputs or the options are not those of the interrupted run",
+                file=target,
+                hint="Repeat that command exactly, or start afresh by leaving out --resume.",
+            )
+        self._is_headed, present = True, self._present()
+        sound = [note for note in notes if _first_lacking(note[2], present) is None]
+        if len(sound) == len(notes):
+            for places, results, _ in notes:
+                self.results.update(zip(places, results, strict=True))
+            return
+        # The notes of lost work must go: they would look true again once its files have grown.
+        self._staging.journal.discard()
+        self._is_headed = False
+        for places, results, files in sound:
+            self.note(places, Outcome(results, files))
+
+    def note(self, places: Sequence[int], outcome: Outcome) -> None:
+        if self._identity is not None:
+            if not self._is_headed:
+                self._staging.journal.add(self._identity, 0)
+                self._is_headed = True
+            size = sum(self._plan.sizes[place] for place in places)
+            self._staging.journal.add([places, *outcome], size)
+        self.results.update(zip(places, outcome.results, strict=True))
+        self._files.update(outcome.files)
+
+    def check_files(self) -> None:
+        """Raise unless all that the tasks wrote can be seen from here."""
+        name = _first_lacking(self._files, self._present())
+        if name is not None:
+            raise StorageError(
+                "a worker wrote this file, but it is missing or short here",
+                file=str(self._staging.output) + name,
+                hint="The workers and this machine must share the output's storage.",
+            )
+
+    def settle(self, failure: BaseException) -> None:
+        """Keep the finished work if it is worth resuming after `failure`, and say so in that."""
+        journal, finished = self._staging.journal, self.finished_bytes
+        may_pass = isinstance(failure, KeyboardInterrupt | StorageError)
+        if not (self._is_headed and finished and may_pass) or isinstance(failure, ChangedError):
+            with suppress(StorageError):
+                journal.discard()
+            return
+        with suppress(StorageError):
+            journal.secure()
+        with suppress(StorageError):
+            if not journal.exists():
+                return
+        advice = (
+            f"{format_size(finished)} of {format_size(sum(self._plan.sizes))} are done, and kept "
+            f"in {self._staging.output}. Run the same command with --resume to go on; without, "
+            "it starts afresh."
+        )
+        if isinstance(failure, StorageError):
+            failure.hint = f"{failure.hint or ''} {advice}".lstrip()
+        else:
+            failure.add_note(advice)
+
+    def _present(self) -> dict[str, int]:
+        store, key = self._staging.output
+        stamp = store.stat(key)
+        if stamp is not None:
+            return {"": stamp.size}
+        return {f"/{name}": each.size for name, each in store.scan(key).items()}
+
+
+def _first_lacking(files: dict[str, int], present: dict[str, int]) -> str | None:
+    return next((name for name, size in files.items() if present.get(name, -1) < size), None)

@@ -1,0 +1,120 @@
+"""What runs on a Dask worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import threading
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from ptreecli import __version__
+from ptreecli.engine.tasks import Task
+from ptreecli.errors import PtreeWarning, StorageError
+from ptreecli.formats.scratch import Scratch
+
+_PATIENCE_SECONDS = 60
+
+# All of these are guarded by `_changed`, and keyed by the tokens of jobs.
+_changed = threading.Condition()
+_running: Counter[str] = Counter()
+_memory: Counter[str] = Counter()
+_called_off: set[str] = set()
+
+# Warnings are caught for the whole process, from when its first task starts until its last ends.
+_catching = ExitStack()
+_caught: list[warnings.WarningMessage] = []
+
+
+class Limits(NamedTuple):
+    budget: int
+    jobs: int
+    allowance: int
+
+
+def pack(tasks: Sequence[Task]) -> bytes:
+    import cloudpickle
+
+    return __version__.encode() + b"\n" + zlib.compress(cloudpickle.dumps(list(tasks)), 1)
+
+
+class Shipment:
+    """All tasks of a job. It moves between workers packed, and each unpacks it once."""
+
+    def __init__(self, token: str, packed: bytes) -> None:
+        self.token, self._packed = token, packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipment, (self.token, self._packed)
+
+    @functools.cached_property
+    def tasks(self) -> list[Task]:
+        version, _, data = self._packed.partition(b"\n")
+        if version.decode() != __version__:
+            message = f"a worker has ptree {__version__}, and this is {version.decode()}"
+            raise StorageError(message, hint="Install the same version everywhere.")
+        tasks: list[Task] = pickle.loads(zlib.decompress(data))
+        return tasks
+
+
+def run(
+    place: int, *, shipment: Shipment, limits: Limits, folder: str | None
+) -> tuple[Any, list[str]]:
+    """A task's result, and the warnings since the last task ended. `folder` is the client's."""
+    token = shipment.token
+
+    def advance(count: int) -> None:
+        if token in _called_off:
+            raise StorageError("the job was called off")
+
+    if folder is not None and not os.path.isdir(folder):
+        hint = "Write to a bucket, or to a file system that all workers share."
+        raise StorageError("a worker cannot see this folder", file=folder, hint=hint)
+    with _changed:
+        task = shipment.tasks[place]
+    with _turn(token, limits.allowance + task.overhead, limits):
+        advance(0)
+        with Scratch(limits.allowance, folder) as scratch:
+            result = task.run(scratch, advance)
+        with _changed:
+            caught = [_caught.pop() for _ in range(len(_caught))]
+    return result, [str(each.message) for each in caught if each.category is PtreeWarning]
+
+
+def call_off(token: str) -> None:
+    """Stop the tasks of a job, and wait until none of them can write any more."""
+    with _changed:
+        _called_off.add(token)
+        _changed.wait_for(lambda: not _running[token], _PATIENCE_SECONDS)
+
+
+@contextmanager
+def _turn(token: str, cost: int, limits: Limits) -> Iterator[None]:
+    """Waits until the task fits in this process's budget."""
+    global _caught
+
+    def fits() -> bool:
+        has_room = _running[token] < limits.jobs and _memory[token] + cost <= limits.budget
+        return has_room or not _running[token]
+
+    with _changed:
+        _changed.wait_for(fits)
+        if not _running.total():
+            _caught = _catching.enter_context(warnings.catch_warnings(record=True))
+            warnings.simplefilter("always", PtreeWarning)
+        _running[token] += 1
+        _memory[token] += cost
+    try:
+        yield
+    finally:
+        with _changed:
+            _running[token] -= 1
+            _memory[token] -= cost
+            if not _running.total():
+                _catching.close()
+            _changed.notify_all()

@@ -1,0 +1,194 @@
+"""Requests in the S3 protocol: botocore finds the settings and signs; we retry and explain."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+from ptreecli.errors import MissingExtraError, StorageError
+
+Answer = TypeVar("Answer")
+
+_ATTEMPTS, _FIRST_ATTEMPTS = 10, 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 8.0
+_CONNECT_SECONDS, _READ_SECONDS = 4, 30
+_CONNECTIONS = 256
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = (
+    *("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict"),
+    *("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"),  # Garbled on the way.
+)
+_CAUSES = {
+    "NoSuchBucket": "the bucket does not exist",
+    "InvalidAccessKeyId": "the server does not know this access key",
+    "SignatureDoesNotMatch": "the secret key is wrong",
+    "ExpiredToken": "the credentials have expired",
+    "InvalidToken": "the session token is wrong",
+    "AccessDenied": "access is denied",
+}
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SETTINGS = ("AWS_", "GOOGLE_", "GS_", "STORAGE_EMULATOR_HOST")
+
+_connecting = threading.Lock()
+
+
+class RequestError(StorageError):
+    """A request that failed for good. `status` is HTTP's, or 0 if no answer came."""
+
+    status = 0
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
+class Service:
+    """Amazon S3, or any server that speaks its protocol. Threads may share one."""
+
+    scheme = "s3"
+    copies_parts = True
+    access_hint = "Check AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    endpoint_hint = "Check AWS_ENDPOINT_URL, the region and the network."
+
+    @classmethod
+    def shared(cls, endpoint: str | None) -> Service:
+        """One for each set of settings, since a client is slow to make and keeps connections."""
+        settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+        with _connecting:
+            return _service(cls, endpoint, tuple(settings))
+
+    def __init__(self, endpoint: str | None) -> None:
+        try:
+            import botocore.session
+            from botocore.exceptions import BotoCoreError
+        except ImportError:
+            raise MissingExtraError.of("cloud", f"{self.scheme}://") from None
+        self.anonymous = self._has_answered = False
+        attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+        self._attempts = max(int(attempts), 1) if attempts.isdecimal() else _ATTEMPTS
+        try:
+            session = botocore.session.Session()
+            parsers = session.get_component("response_parser_factory")
+            parsers.set_parser_defaults(timestamp_parser=_parse_time)
+            self.client = self._connect(session, endpoint)
+        except (BotoCoreError, ValueError) as error:
+            message = f"the settings for {self.scheme}:// are wrong: {_scrubbed(error)}"
+            raise StorageError(message) from None
+        self.client.meta.events.register("before-sign.s3", _do_not_wait_for_continue)
+
+    @property
+    def custom_endpoint(self) -> str | None:
+        endpoint: str = self.client.meta.endpoint_url
+        return None if re.search(r"\.amazonaws\.com(\.cn)?$", endpoint) else endpoint
+
+    def _connect(self, session: Any, endpoint: str | None) -> Any:
+        self.anonymous = is_set("AWS_NO_SIGN_REQUEST") or session.get_credentials() is None
+        # botocore itself knows only AWS_DEFAULT_REGION.
+        region = os.environ.get("AWS_REGION") or None
+        config = self._config(signed=not self.anonymous)
+        return session.create_client("s3", region, endpoint_url=endpoint, config=config)
+
+    def _config(self, *, signed: bool, **more: Any) -> Any:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        return Config(
+            signature_version="s3v4" if signed else UNSIGNED,
+            retries={"total_max_attempts": 1},
+            connect_timeout=_CONNECT_SECONDS,
+            read_timeout=_READ_SECONDS,
+            max_pool_connections=_CONNECTIONS,
+            parameter_validation=False,
+            # Many servers lack the newer checksums. Uploads carry Content-MD5 instead.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            **more,
+        )
+
+    def attempt(self, action: str, file: object, request: Callable[[], Answer]) -> Answer:
+        """Run `request`, and again after a failure that may pass.
+
+        botocore's own retries would not cover a download that breaks off, and wait as long for a
+        mistyped endpoint as for a busy one.
+        """
+        from botocore import exceptions as boto
+        from urllib3.exceptions import HTTPError
+
+        broken = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, HTTPError)
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                answer = request()
+            except boto.ClientError as error:
+                self._has_answered = True
+                failure, may_pass = self._refusal(error.response, action, file)
+            except (*broken, ConnectionError, TimeoutError) as error:
+                failure = self._silence(error, action, file)
+                is_slow = isinstance(error, boto.ConnectTimeoutError | boto.ReadTimeoutError)
+                may_pass = self._has_answered or (tries < _FIRST_ATTEMPTS and not is_slow)
+            except (boto.BotoCoreError, UnicodeError) as error:
+                raise RequestError(f"cannot {action}: {_scrubbed(error)}", file=file) from None
+            else:
+                self._has_answered = True
+                return answer
+            if not may_pass or tries >= self._attempts:
+                raise failure
+            time.sleep(min(_FIRST_PAUSE * 2**tries, _LONGEST_PAUSE) * random.uniform(0.5, 1))
+
+    def _refusal(self, response: Any, action: str, file: object) -> tuple[RequestError, bool]:
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        details = response.get("Error", {})
+        code = str(details.get("Code") or status)
+        cause = _CAUSES.get(code) or f"the server says {_scrubbed(details.get('Message'))!r:.200}"
+        hint = self.endpoint_hint if code == "NoSuchBucket" else None
+        if status in (401, 403) or code.endswith("Token"):
+            hint = "The request carried no credentials. " * self.anonymous + self.access_hint
+        failure = RequestError(f"cannot {action}: {cause} ({code})", file=file, hint=hint)
+        failure.status = status
+        return failure, status in _PASSING_STATUSES or code in _PASSING_CODES
+
+    def _silence(self, error: BaseException, action: str, file: object) -> RequestError:
+        while cause := error.__cause__ or error.__context__:
+            error = cause
+        reason = _scrubbed(getattr(error, "strerror", None) or error).lower()
+        message = f"cannot {action}: no answer from {_scrubbed(self.client.meta.endpoint_url)}"
+        return RequestError(f"{message} ({reason:.200})", file=file, hint=self.endpoint_hint)
+
+
+@functools.lru_cache(maxsize=8)
+def _service(kind: type[Service], endpoint: str | None, settings: object) -> Service:
+    return kind(endpoint)
+
+
+def _scrubbed(text: object) -> str:
+    """`text` without keys, tokens, or passwords in URLs."""
+    shown = re.sub(r"//[^/\s]*@", "//", str(text))
+    shown = re.sub(r"(header value) .*", r"\1", shown, flags=re.DOTALL)
+    for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
+        shown = shown.replace(secret, "***")
+    return shown
+
+
+def _parse_time(text: str) -> datetime:
+    """botocore's parser takes most of the time of a long listing."""
+    try:
+        return datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        from botocore.utils import parse_timestamp
+
+        parsed: datetime = parse_timestamp(text)
+        return parsed
+
+
+def _do_not_wait_for_continue(request: Any, **_: object) -> None:
+    """`Expect: 100-continue` costs every upload a round trip."""
+    del request.headers["Expect"]
