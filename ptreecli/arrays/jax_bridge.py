@@ -55,6 +55,19 @@ def placement_of(sharding: Any) -> Placement:
     return dataclasses.replace(placement, origin=sharding)
 
 
+def on_current_mesh(sharding: Any) -> Any:
+    """`eval_shape` gives meshes that have no devices. They stand for the one of `set_mesh`."""
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding
+    mesh = getattr(jax.sharding, "get_mesh", lambda: None)()
+    if mesh is None or mesh.shape_tuple != sharding.mesh.shape_tuple:
+        raise UsageError(
+            "load: the template's mesh has no devices",
+            hint="Load inside jax.set_mesh, or give the template shardings on a real mesh.",
+        )
+    return sharding.update(mesh=mesh)
+
+
 def sharding_of(placement: Placement) -> Any:
     if not placement.on_jax:
         raise UsageError(

@@ -50,8 +50,9 @@ class AverageArray(ArrayLeaf):
                 self._fill_slab(slab, out[windows.selector(slab, window)], scratch)
 
     def _fill_slab(self, slab: Window, out: Array, scratch: Scratch) -> None:
-        host, term = Devices.host(), np.empty(out.shape, self._wide.numpy)
-        block = np.empty(out.shape, self.dtype)
+        host, block = Devices.host(), np.empty(out.shape, self.dtype)
+        # In one piece, which the allocator then keeps for the next slab instead of unmapping it.
+        wide = np.empty((2, *out.shape), self._wide.numpy)
         total: Sharded | None = None
         # Doubles have no wider type to round in. Keeping their mean between the least and the
         # greatest input at least leaves equal values, such as frozen weights, as they were.
@@ -61,10 +62,10 @@ class AverageArray(ArrayLeaf):
             if self.element.tag == "f64":
                 low, high = bounds or (block, block)
                 bounds = np.minimum(low, block), np.maximum(high, block)
-            cast_into(block, term)
-            term *= weight
+            term = wide[0 if total is None else 1, ...]
+            np.multiply(block, weight, out=term, dtype=term.dtype)
             if total is None:
-                total = Sharded.unsafe_of_array(host, term.copy())
+                total = Sharded.unsafe_of_array(host, term)
             else:
                 total = Sharded.apply(np.add, total.donate(), Sharded.of_array(host, term))
         assert total is not None

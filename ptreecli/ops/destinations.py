@@ -83,7 +83,9 @@ def _like(template: Any) -> tuple[Form, Placement | None]:
     sharding = getattr(template, "sharding", None)
     if sharding is None:
         return "numpy", None
-    placement = Placement.of_jax(sharding)
+    from ptreecli.arrays import jax_bridge
+
+    placement = Placement.of_jax(jax_bridge.on_current_mesh(sharding))
     is_free = len(placement.devices) == 1 and not getattr(template, "committed", True)
     return "uncommitted" if is_free else "jax", placement
 

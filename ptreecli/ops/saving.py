@@ -12,7 +12,7 @@ from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.placement import Placement
 from ptreecli.arrays.sharded import Sharded, distinct_shards
 from ptreecli.arrays.shards import is_jax_array
-from ptreecli.engine.executor import DEFAULT_BUDGET, Executor
+from ptreecli.engine.executor import DEFAULT_BUDGET, make_executor
 from ptreecli.engine.sources import is_remote
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Extras
@@ -38,6 +38,8 @@ def save(
     force: bool = False,
     metadata: Mapping[str, Any] | None = None,
     max_memory: int | str = DEFAULT_BUDGET,
+    resume: bool = False,
+    client: Any = None,
 ) -> None:
     """Write `tree`, as `walk` goes through it. The output appears whole or not at all.
 
@@ -45,12 +47,15 @@ def save(
     is replaced only with `force`. Arrays may be numpy's, JAX's, `Sharded` values, or the lazy ones
     from `open`. Shards are written where they lie, in chunks that fit them; this process must hold
     them all. `metadata` must be JSON.
+
+    With `resume`, a save of lazy arrays goes on from where it was interrupted. With `client`, a
+    Dask client or a scheduler's address, that cluster does the work.
     """
     extras = Extras(_checked_metadata({} if metadata is None else metadata))
     stored = record(walk, tree, _as_leaf)
     remote = locate(path).store.remote or is_remote(arrays_of(stored))
-    executor = Executor(parse_size(max_memory), remote=remote)
-    write(stored, extras, Output(path, format, force), executor)
+    executor = make_executor(parse_size(max_memory), remote=remote, client=client)
+    write(stored, extras, Output(path, format, force, resume=resume), executor)
 
 
 def _checked_metadata(metadata: Any) -> Mapping[str, Any]:

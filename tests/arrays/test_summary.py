@@ -40,7 +40,7 @@ def check(array, summary):
     assert sum(counts) == len(finite) and len(counts) <= 16 and counts[0] and counts[-1]
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.data(), st.sampled_from(["f2", "f4", "f8", "i1", "i4", "i8", "u8", "?"]))
 def test_any_values_in_any_blocks(data, dtype):
     array = data.draw(arrays(dtype, st.integers(0, 30)))

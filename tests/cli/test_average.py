@@ -39,6 +39,7 @@ def test_the_mean_is_the_exact_one_rounded(data, bits, count):
 def test_edges():
     assert_same(mean(np.array([256, 1, 1], ml_dtypes.bfloat16), [1] * 3), ml_dtypes.bfloat16(86))
     assert mean([1.7e308, 1.5e308], [1e308, 1e308]) == 1.6e308
+    assert mean(np.array([448, 64], ml_dtypes.float8_e4m3fn), [1, 1]) == 256
     assert mean([np.nan, 2.0], [0, 1]) == 2
     assert mean([np.inf, 2.0], [1, 1]) == np.inf
     assert np.isnan(mean([np.inf, -np.inf], [1, 1]))

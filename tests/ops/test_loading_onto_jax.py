@@ -122,6 +122,19 @@ def test_typed_keys_keep_their_generator_and_their_sharding(tmp_path):
         pt.load(path, like={"k": other})
 
 
+def test_a_template_from_eval_shape_lies_on_the_current_mesh(tmp_path):
+    def make():
+        return {"w": jax.sharding.reshard(jnp.arange(8.0), P("b")), "key": jax.random.key(1)}
+
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"))):
+        made, like = make(), jax.eval_shape(make)
+        loaded = pt.load(saved(tmp_path / "a", made), like=like)
+    assert_same_shards(loaded["w"], made["w"])
+    assert loaded["key"] == made["key"]
+    with pytest.raises(UsageError, match="the template's mesh has no devices"):
+        pt.load(tmp_path / "a", like=like)
+
+
 def test_a_stored_scalar_reaches_its_templates_sharding(tmp_path):
     sharding = NamedSharding(mesh_of(2, 4), P())
     like = {"step": jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding)}

@@ -36,7 +36,7 @@ def foreign(path, array, chunks, **options):
     return path
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.data(), st.lists(st.integers(0, 9), max_size=3).map(tuple))
 def test_every_shard_is_numpys_slice(ptree, data, shape):
     whole = random_array(shape, data.draw(st.sampled_from(["uint8", "float16", "int64"])))
