@@ -20,6 +20,7 @@ Leaf = TypeVar("Leaf")
 
 INDEX_SUFFIX = ".index.json"
 _SHARD = re.compile(r"(.*)-([0-9]{5,6})-of-(0*[0-9]{1,4})(\.\w+)")
+_STALE_INDEX = "The index is stale or damaged: make it again."
 _MAIN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".py", "LICENSE")
 
@@ -52,11 +53,9 @@ def read_weights(
         checkpoint.findings.append(
             Finding("warning", "missing-index", message, str(folder), hint=FETCH_AGAIN)
         )
+    families = set(map(_family, shards)) - {None}
     for name in sorted(set(present) - set(shards)):
-        message = "this file is not one of the checkpoint's shards, and is not read"
-        hint = "Remove it if it is left over: tools that load every file may use it."
-        file = str(folder / name)
-        checkpoint.findings.append(Finding("warning", "stray-file", message, file, hint=hint))
+        checkpoint.findings.append(_stray(folder / name, is_sibling=_family(name) in families))
 
     def read_shard(name: str) -> Mapping[str, Leaf] | None:
         with checkpoint.noting_faults():
@@ -75,6 +74,21 @@ def read_weights(
 def path_of(name: str) -> Path:
     """For messages: about where the array of this name lies in the tree."""
     return Path(*name.split(".", MAX_DEPTH))
+
+
+def _family(name: str) -> tuple[str, ...] | None:
+    """What the names of one checkpoint's shards have in common."""
+    match = _SHARD.fullmatch(name)
+    return None if match is None else (match[1], match[3], match[4])
+
+
+def _stray(file: Location, *, is_sibling: bool) -> Finding:
+    if is_sibling:
+        message = "the index does not list this shard, so its arrays are not read"
+        return Finding("error", "orphan-array", message, str(file), hint=_STALE_INDEX)
+    message = "this file is not one of the checkpoint's shards, and is not read"
+    hint = "Remove it if it is left over: tools that load every file may use it."
+    return Finding("warning", "stray-file", message, str(file), hint=hint)
 
 
 def _read_index(file: Location) -> tuple[dict[str, str], Mapping[str, Any]]:
@@ -128,9 +142,8 @@ def _assemble(
                 checkpoint.faults.append(damaged("duplicate-name", message, file, path))
             elif home is None:
                 message = "the index does not list this array, so it is not read"
-                hint = "The index is stale or damaged: make it again."
                 checkpoint.findings.append(
-                    Finding("error", "orphan-array", message, file, path, hint=hint)
+                    Finding("error", "orphan-array", message, file, path, hint=_STALE_INDEX)
                 )
             else:
                 message = f"the index puts this array in {home}, so this second copy is not read"

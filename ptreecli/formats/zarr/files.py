@@ -27,6 +27,12 @@ def path_of(key: str) -> Path:
     return Path(*key.split("/")[:-1])
 
 
+def folders_of(key: str) -> list[str]:
+    """The folders that hold `key`, from the root down."""
+    parts = key.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
 def owner_of(key: str, arrays: Container[str]) -> str | None:
     """The one of `arrays` (keys of folders) whose metadata or chunk lies at `key`."""
     folder = key

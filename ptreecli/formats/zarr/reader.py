@@ -21,6 +21,7 @@ from ptreecli.formats.zarr.files import (
     V2_ATTRIBUTES,
     V2_CONSOLIDATED,
     V2_GROUP,
+    folders_of,
     is_node,
     owner_of,
     path_of,
@@ -142,15 +143,15 @@ class _Hierarchy:
 
     def _orphans(self) -> Iterator[Finding]:
         """Chunks with no metadata beside them: an array that would vanish without a word."""
-        described = {posixpath.dirname(key) for key in self._files if key.endswith(NODE_FILES)}
+        nodes_and_parents = {
+            folder for key in self._files if key.endswith(NODE_FILES) for folder in folders_of(key)
+        }
         reported: set[str] = set()
         for key in self._files:
             if owner_of(key, self._arrays) is not None or owner_of(key, reported) is not None:
                 continue
-            parts = key.split("/")
-            folders = ["/".join(parts[:depth]) for depth in range(len(parts))]
-            folder = next((each for each in folders if each not in described), None)
-            if folder and owner_of(key, {folder}) and not key.endswith(NODE_FILES):
+            unknown = (each for each in folders_of(key) if each not in nodes_and_parents)
+            if folder := next((each for each in unknown if owner_of(key, {each})), None):
                 reported.add(folder)
                 message = "this folder holds chunks but no zarr metadata, so it is not read"
                 file = str(self._root / folder)
