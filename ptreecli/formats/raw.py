@@ -41,18 +41,24 @@ def gather(read_into: ReadInto, strides: Shape, window: Window, out: Array, bloc
     if out.flags.c_contiguous and all(out.strides[axis] == strides[axis] * size for axis in moving):
         read_into(start * size, bytes_of(out))
         return
-    reach = 1 + sum((out.shape[axis] - 1) * strides[axis] for axis in moving)
     axis = max(moving, key=strides.__getitem__)
     extent, stride = out.shape[axis], strides[axis]
-    slice_reach = reach - (extent - 1) * stride
+    slice_reach = 1 + sum((out.shape[each] - 1) * strides[each] for each in moving if each != axis)
     dense = (stride - slice_reach) * size <= _GAP_WORTH_READING
-    if dense and reach * size <= block:
-        covered = np.empty(reach, bits_of(out).dtype)
-        read_into(start * size, bytes_of(covered))
-        steps = [stride * size for stride in strides]
+    # Dense slices are read with their gaps, and short ones that lie apart are read side by side.
+    pitch = stride if dense else slice_reach
+    batched = dense or slice_reach * size <= _GAP_WORTH_READING
+    count = max((block // size - slice_reach) // max(pitch, 1) + 1, 0) if batched else 0
+    if extent <= count:
+        covered = np.empty((extent - 1) * pitch + slice_reach, bits_of(out).dtype)
+        buffer = bytes_of(covered)
+        length = len(buffer) if dense else pitch * size
+        for place, at in enumerate(range(0, len(buffer), length)):
+            read_into((start + place * stride) * size, buffer[at : at + length])
+        steps = [(pitch if each == axis else step) * size for each, step in enumerate(strides)]
         bits_of(out)[...] = np.ndarray(out.shape, covered.dtype, covered, strides=steps)
         return
-    count = max((block // size - slice_reach) // max(stride, 1) + 1, 1) if dense else 1
+    count = max(count, 1)
     for first in range(0, extent, count):
         part = out[(slice(None),) * axis + (slice(first, first + count),)]
         at = window[axis][0] + first

@@ -54,7 +54,7 @@ class ReshapedArray(ArrayLeaf):
 
     def _read_range(self, scratch: Scratch, offset: int, buffer: memoryview) -> None:
         flat, start = np.frombuffer(buffer, self.dtype), offset // self.element.size
-        for box in _boxes(start, start + len(flat), self.inputs[0].shape):
+        for box in boxes(start, start + len(flat), self.inputs[0].shape):
             part, flat = flat[: windows.volume(box)], flat[windows.volume(box) :]
             self.inputs[0].fill(box, part.reshape(windows.extents(box)), scratch)
 
@@ -73,7 +73,7 @@ def _groups(first: Shape, second: Shape) -> list[tuple[slice, slice]]:
     return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
 
 
-def _boxes(start: int, stop: int, shape: Shape) -> Iterator[Window]:
+def boxes(start: int, stop: int, shape: Shape) -> Iterator[Window]:
     """A range of C-order places as windows, in order: fewer than two for each axis."""
     strides = c_strides(shape)
     while start < stop:

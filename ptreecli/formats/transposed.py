@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.bits import bits_of, bytes_of
@@ -12,12 +14,16 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.raw import c_strides, gather
+from ptreecli.formats.reshaped import boxes
 from ptreecli.formats.scratch import Scratch
 from ptreecli.storage.store import Reader
 from ptreecli.units import KiB
 
+T = TypeVar("T")
+
 _MOST_PASSES = 4  # Over the source. Beyond this, a detour through the disk is faster.
 _SMALL_MATRIX = 32 * KiB
+_CACHE_LINE = 64
 
 
 class TransposedArray(ArrayLeaf):
@@ -51,7 +57,10 @@ class TransposedArray(ArrayLeaf):
         for index in windows.cells(inner, self._matrix):
             matrix = windows.cell_window(index, self._matrix)
             tiles = functools.partial(self._transposed_tiles, matrix, scratch)
-            self._gather(scratch.spilled((self, index), tiles), matrix, inner, out, scratch)
+            part = self._outer(matrix[: self._leading] + inner[self._leading :])
+            within = windows.relative(part, self._outer(matrix))
+            target = out[windows.selector(part, window)]
+            self._gather(scratch.spilled((self, index), tiles), within, target, scratch)
 
     @property
     def _matrix(self) -> Shape:
@@ -65,7 +74,7 @@ class TransposedArray(ArrayLeaf):
     def _inner(self, window: Window) -> Window:
         return tuple([window[self.axes.index(axis)] for axis in range(len(window))])
 
-    def _outer(self, inner: Window) -> Window:
+    def _outer(self, inner: tuple[T, ...]) -> tuple[T, ...]:
         return tuple([inner[axis] for axis in self.axes])
 
     def _is_small(self, block: int) -> bool:
@@ -86,39 +95,49 @@ class TransposedArray(ArrayLeaf):
 
     def _fill_directly(self, inner: Window, out: Array, scratch: Scratch) -> None:
         target = bits_of(out).transpose(np.argsort(self.axes))
+        by_columns = self.ndim > 1 and self.axes[-1] != self.ndim - 1
         for slab, block in self.inputs[0].blocks(inner, scratch):
-            target[windows.selector(slab, inner)] = bits_of(block)
+            bits = _padded(bits_of(block)) if by_columns else bits_of(block)
+            target[windows.selector(slab, inner)] = bits
 
     def _tile(self, scratch: Scratch) -> Shape:
         """The larger the tiles, the fewer and longer the reads that gather a window."""
-        most = max(scratch.allowance // 8, scratch.block)
-        return windows.slab_shape(self._matrix, most // self.element.size)
+        most = max(scratch.allowance // 8, scratch.block) // self.element.size
+        grid = windows.grid_shape(self._matrix, windows.slab_shape(self._matrix, most))
+        return windows.grid_shape(self._matrix, grid)
 
     def _transposed_tiles(self, matrix: Window, scratch: Scratch) -> Iterator[memoryview]:
-        buffer = np.empty(math.prod(self._tile(scratch)), self.dtype)
-        for tile in windows.slabs(matrix, len(buffer)):
-            out = buffer[: windows.volume(tile)].reshape(windows.extents(self._outer(tile)))
-            self._fill_directly(tile, out, scratch)
-            yield bytes_of(out)
+        """In the source's order, and all of one size: those at the edge are padded."""
+        cell = self._tile(scratch)
+        buffer = np.zeros(self._outer(cell), self.dtype)
+        for index in windows.cells(matrix, cell):
+            tile = windows.cell_window(index, cell, self.inputs[0].shape)
+            window = self._outer(tile)
+            self._fill_directly(tile, buffer[windows.selector(window, window)], scratch)
+            yield bytes_of(buffer)
 
-    def _gather(
-        self, spilled: Reader, matrix: Window, inner: Window, out: Array, scratch: Scratch
-    ) -> None:
-        cell, shape = self._tile(scratch), self._matrix
-        wanted = windows.relative(inner, matrix)
-        inside = windows.intersect(wanted, windows.whole(shape)) or ()
-        for index in windows.cells(inside, cell):
-            tile = windows.cell_window(index, cell, shape)
-            part = windows.intersect(tile, inside) or ()
-            start = windows.flat_range(tile, shape)[0] * self.element.size
-            gather(
-                functools.partial(_read_from, spilled, start),
-                c_strides(windows.extents(self._outer(tile))),
-                self._outer(windows.relative(part, tile)),
-                out[windows.selector(self._outer(part), self._outer(wanted))],
-                scratch.block,
-            )
+    def _gather(self, spilled: Reader, window: Window, out: Array, scratch: Scratch) -> None:
+        """Read a window of one matrix. With each axis split into the number of a tile and the
+        place within it, the spilled tiles are one strided array."""
+        cell = self._tile(scratch)
+        grid, steps = windows.grid_shape(self._matrix, cell), self._outer(cell)
+        between = [stride * math.prod(cell) for stride in self._outer(c_strides(grid))]
+        strides = sum(zip(between, c_strides(steps), strict=True), ())
+        axes = zip(window, self._outer(grid), steps, strict=True)
+        for pairs in itertools.product(*[boxes(*span, (n, step)) for span, n, step in axes]):
+            spans = zip(pairs, self._outer(grid), steps, strict=True)
+            part = tuple([windows.flat_range(pair, (n, step)) for pair, n, step in spans])
+            split = sum(pairs, ())
+            target = out[windows.selector(part, window)].reshape(windows.extents(split))
+            gather(spilled.read_into, strides, split, target, scratch.block)
 
 
-def _read_from(reader: Reader, start: int, offset: int, buffer: memoryview) -> None:
-    reader.read_into(start + offset, buffer)
+def _padded(block: Array) -> Array:
+    """Rows that lie whole kibibytes apart compete for the same few lines of the processor's cache.
+    Moving them apart first makes a walk down the columns about four times as fast."""
+    if block.shape[-1] * block.itemsize % KiB:
+        return block
+    spare = _CACHE_LINE // block.itemsize
+    padded = np.empty((*block.shape[:-1], block.shape[-1] + spare), block.dtype)[..., :-spare]
+    padded[...] = block
+    return padded

@@ -5,18 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.errors import UsageError
 from ptreecli.formats.checkpoint import Checkpoint, Extras
-from ptreecli.ops.casting import Cast, parse_cast
 from ptreecli.ops.reading import open_checkpoint
-from ptreecli.ops.recipes.naming import Rename
-from ptreecli.ops.recipes.recipe import Step, naming, run
-from ptreecli.ops.recipes.setting import Set, Typed
 from ptreecli.ops.recipes.tracing import Move, Placed, retie, trace
-from ptreecli.ops.recipes.views import as_lazy
-from ptreecli.ops.templates import conform
 from ptreecli.tree.paths import Path
-from ptreecli.tree.patterns import Pattern, split_assignment
 from ptreecli.tree.record import map_leaves
 from ptreecli.tree.values import dtype_name, has_dtype, shape_of
 
@@ -53,41 +45,18 @@ class Edited(NamedTuple):
 def apply_edits(tree: Any, extras: Extras, edits: Edits) -> Edited:
     if edits == Edits():
         return Edited(tree, extras)
-    edited, spared, one_way = run(tree, _steps(edits))
+    from ptreecli.ops.recipes.options import steps_of
+    from ptreecli.ops.recipes.recipe import run
+    from ptreecli.ops.recipes.views import as_lazy
+    from ptreecli.ops.templates import conform
+
+    edited, spared, one_way = run(tree, steps_of(edits))
     moves = trace(tree, edited)
     edited = map_leaves(retie(tree, edited), lambda _, x: as_lazy(x) if has_dtype(x) else x)
     templates = [] if edits.like is None else [open_checkpoint(edits.like)]
     for template in templates:
         edited, extras = conform(edited, extras, template)
     return Edited(edited, extras, moves, spared, one_way, templates)
-
-
-def _steps(edits: Edits) -> list[Step]:
-    steps = []
-    if edits.recipe is not None:
-        from ptreecli.ops.recipes.reader import read_recipe
-
-        steps += read_recipe(edits.recipe, reverse=edits.reverse)
-    elif edits.reverse:
-        raise UsageError("--reverse has nothing to reverse", hint="Name a recipe with --recipe.")
-    for text in edits.rename:
-        with naming(label := f"--rename {text}"):
-            steps.append(Step(label, Rename(*map(Pattern.parse, _sides(text, "FROM=TO")))))
-    if edits.cast:
-        with naming("--cast"):
-            steps.append(Step("--cast", Cast([parse_cast(text) for text in edits.cast])))
-    for text in edits.set:
-        with naming(label := f"--set {text}"):
-            path, value = _sides(text, "PATH=VALUE[:TAG]")
-            steps.append(Step(label, Set(Pattern.parse(path), Typed(value))))
-    return steps
-
-
-def _sides(text: str, form: str) -> tuple[str, str]:
-    sides = split_assignment(text)
-    if sides is None:
-        raise UsageError("has no '=' outside quotes", hint=f"Write {form}.")
-    return sides
 
 
 def _leaf_json(placed: Placed) -> dict[str, Any]:

@@ -70,8 +70,7 @@ def retie(before: Any, after: Any) -> Any:
     """`after`, in which each tie names the place that its partner has now, or is gone with it."""
     if not any(_tie(leaf) for _, leaf in leaves(after)):
         return after
-    old = leaves(before)
-    by_text = {text: leaf for path, leaf in old for text in (str(path), path.quoted())}
+    by_text = {path.quoted(): leaf for path, leaf in leaves(before)}
     places = {id(leaf): path for path, leaf in leaves(after) if isinstance(leaf, ArrayLeaf)}
     return map_leaves(after, lambda _, leaf: _retied(leaf, by_text, places))
 
