@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import types
 from collections.abc import Iterable
 from typing import Any
 
 from ptreecli import __version__
+from ptreecli.storage.local import LocalStore
 from ptreecli.storage.mounted import MountedStore
-from ptreecli.storage.store import Store
+from ptreecli.storage.store import Location, Store
 
 _PLAIN = frozenset({int, float, complex, str, bool, type(None)})
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -17,8 +19,21 @@ _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
 
 def fingerprint(steps: object, inputs: Iterable[Store]) -> str:
     """`steps` count with all that they refer to, so a new kind of edit needs nothing here."""
-    stamps = sorted(_digest(repr(sorted(store.seen.items())).encode()) for store in inputs)
+    stamps = sorted(
+        f"{_name(store, key)} {stamp.size} {stamp.version}"
+        for store in inputs
+        for key, stamp in store.seen.items()
+    )
     return _digest(repr([__version__, stamps, _Describer().describe(steps)]).encode())
+
+
+def _name(store: Store, key: str) -> str:
+    """The same from any current folder."""
+    if isinstance(store, MountedStore):
+        return f"{_name(*store.container)}[{key}]"
+    return (
+        os.path.normpath(store.path(key)) if isinstance(store, LocalStore) else store.describe(key)
+    )
 
 
 def _digest(data: bytes | bytearray) -> str:
@@ -53,12 +68,12 @@ class _Describer:
             return self.describe(list(value.items()))
         if isinstance(value, set | frozenset):
             return sorted(repr(self.describe(each)) for each in value)
+        if isinstance(value, Location):
+            return _name(*value)
         if isinstance(value, tuple):
             return kind.__qualname__, self.describe(tuple(value))
         if isinstance(value, Store):  # Its stamps count instead, once they are all known.
-            if isinstance(value, MountedStore):
-                return self.describe(value.container)
-            return value.describe("")
+            return kind.__qualname__
         if isinstance(value, _NAMED):
             cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
             return value.__module__, value.__qualname__, self.describe(cells)

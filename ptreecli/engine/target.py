@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ptreecli.errors import DamageError, PtreeError, StorageError, UsageError
+from ptreecli.errors import PtreeError, StorageError, UsageError
 from ptreecli.formats.opening import examine
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.runs import Run, is_unfinished
@@ -34,13 +34,16 @@ def replaced_files(target: Location, *, force: bool) -> Callable[[str], bool] | 
         return None
     if not force:
         raise UsageError("already exists", file=target, hint="Add --force to replace it.")
+    if probe.head == b"" or probe.is_named(*_OUR_SUFFIXES):
+        return lambda key: True
     try:
         found = examine(target)
+        # Many kinds of file begin like a damaged checkpoint: a PNG, say, like msgpack.
+        if probe.head and not isinstance(found, Run) and found.faults:
+            raise found.faults[0]
     except PtreeError as error:
         if isinstance(error, StorageError):
             raise
-        if probe.is_named(*_OUR_SUFFIXES) or (probe.head and isinstance(error, DamageError)):
-            return lambda key: True
         raise UsageError(
             f"--force replaces only a checkpoint, and this does not open as one ({error.message})",
             file=target,

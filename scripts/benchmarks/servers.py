@@ -134,6 +134,10 @@ class Request:
     answered: int = 0  # The bytes of the answer's body that were sent.
 
     @property
+    def is_read(self):
+        return "range" in self.headers
+
+    @property
     def range(self):
         """The bytes that it asks for, as a start and a stop."""
         start, last = self.headers["range"].removeprefix("bytes=").split("-")

@@ -1,23 +1,26 @@
 """A real Dask scheduler, with two worker processes."""
 
+import itertools
 import json
 import os
 import signal
 import sys
 import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import ptreecli as pt
-from ptreecli.engine import tasks, worker
+from ptreecli.engine import cluster, tasks, worker
 from ptreecli.engine.executor import make_executor
 from ptreecli.engine.tasks import Task
 from ptreecli.errors import StorageError
 from ptreecli.formats.checkpoint import Extras
 from ptreecli.ops.writing import Output, write
+from ptreecli.storage.downloads import Download
 from ptreecli.units import KiB, MiB
 from scripts.benchmarks import servers
 from tests.support import ORBAX, assert_same, flip_bit, normal, saved, snapshot
@@ -76,8 +79,6 @@ def test_the_rest_is_refused(ptree, on_cluster, source, tmp_path):
 
 
 def test_no_array_data_passes_through_the_client(ptree, on_cluster, bucket, source, monkeypatch):
-    from ptreecli.storage.downloads import Download
-
     url, read, sizes, pack = bucket.upload(source, "in.zarr"), Download.read_into, [], worker.pack
 
     def counted(self, offset, buffer):
@@ -92,8 +93,6 @@ def test_no_array_data_passes_through_the_client(ptree, on_cluster, bucket, sour
 
 
 def test_credentials_do_not_travel(bucket, source):
-    import zlib
-
     leaf = pt.open(bucket.upload(source, "in.zarr"))["w00"]
     shipped = zlib.decompress(worker.pack([Task(leaf.fill, 0)]).partition(b"\n")[2])
     assert bucket.name.encode() in shipped and servers.SECRET_KEY.encode() not in shipped
@@ -139,7 +138,7 @@ def test_workers_share_the_work_and_keep_to_their_budget(on_cluster, client):
     executor = make_executor(64 * MiB, client=client)
     spans = sorted(executor.run([Task(nap, 1, 40 * MiB)] * 4))
     assert len({pid for pid, _, _ in spans}) == 2
-    for (pid, _, end), (other, start, _) in zip(spans, spans[1:], strict=False):
+    for (pid, _, end), (other, start, _) in itertools.pairwise(spans):
         assert pid != other or end <= start
 
 
@@ -169,8 +168,6 @@ def test_workers_that_do_not_share_the_disk(on_cluster, client, tmp_path):
 
 
 def test_no_scheduler(ptree, source, tmp_path, monkeypatch):
-    from ptreecli.engine import cluster
-
     monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.2)
     command = ("convert", source, tmp_path / "out.zarr", "--scheduler")
     nowhere = f"tcp://{servers.LOOPBACK}:{servers.free_port()}"

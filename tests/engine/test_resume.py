@@ -14,6 +14,7 @@ from ptreecli.engine import job, plan, tasks
 from ptreecli.errors import StorageError
 from ptreecli.formats import plain_bytes
 from ptreecli.storage import journal, syscalls
+from ptreecli.storage.locate import locate
 from ptreecli.units import KiB
 from tests.support import assert_same, flip_bit, normal, saved
 
@@ -57,7 +58,7 @@ class Tasks:
 
 
 @pytest.fixture
-def work(monkeypatch):
+def work(monkeypatch, source):
     monkeypatch.setattr(job, "JOURNAL_FROM", 0)
     monkeypatch.setattr(tasks, "TASK_BYTES", EACH)
     monkeypatch.setattr(plain_bytes, "_STEP_BYTES", EACH)
@@ -117,7 +118,7 @@ def test_in_a_bucket(ptree, interrupt, work, bucket, source, options):
     ptree(*command, "--resume", "-j", "1")
     assert work.written == 12 * EACH
     assert_same(pt.load(bucket / "out"), TREE)
-    assert not [key for key in bucket.keys() if "ptree-" in key]
+    assert not bucket.leftovers()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
@@ -141,14 +142,12 @@ def test_after_a_kill_in_a_bucket(ptree, work, bucket, source, tmp_path):
 
 
 def test_a_buckets_journal_lags_by_under_a_tenth(bucket):
-    from ptreecli.storage.locate import locate
-
     notes = journal.BucketJournal(*locate(bucket / "journal"))
     for number in range(200):
         notes.add(number, 1)
     kept = journal.BucketJournal(*locate(bucket / "journal")).read()
     assert kept == list(range(len(kept))) and len(kept) > 180
-    assert len(bucket.keys()) < 100
+    assert len(bucket.objects()) < 100
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,7 @@ def test_a_buckets_journal_lags_by_under_a_tenth(bucket):
         (("--average", "--weights", "1,2"), ("--average", "--weights", "1,3")),
     ],
 )
-def test_other_options_are_refused(ptree, interrupt, work, source, tmp_path, first, second):
+def test_other_options_are_refused(ptree, work, source, tmp_path, first, second):
     inputs = ("merge", source, source, "-o") if "--average" in first else ("convert", source)
     command = (*inputs, tmp_path / "out.zarr")
     work.limit = 6 * EACH

@@ -23,7 +23,7 @@ class Bucket:
     def __truediv__(self, key):
         return f"s3://{self.name}/{key}"
 
-    def keys(self):
+    def objects(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return [each["Key"] for page in pages for each in page.get("Contents", ())]
 
@@ -39,12 +39,15 @@ class Bucket:
         return self / key
 
     def download(self, key, path):
-        for name in self.keys():
+        for name in self.objects():
             if name == key or name.startswith(f"{key}/"):
                 file = path / name[len(key) + 1 :]
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(self.get(name))
         return path
+
+    def leftovers(self):
+        return [key for key in self.objects() if "ptree-" in key]
 
     def open_uploads(self):
         return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])

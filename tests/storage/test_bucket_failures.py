@@ -18,7 +18,7 @@ from ptreecli.storage.locate import locate
 from scripts.benchmarks import servers
 from tests.support import assert_same, normal, saved
 
-OLD, NEW = {"a": np.arange(3), "gone": np.ones(2)}, {"a": np.arange(5.0)}
+OLD, NEW = {"gone": np.ones(2)}, {"a": np.arange(5.0)}
 CHANGES = ("PUT", "POST", "DELETE")
 
 
@@ -54,7 +54,7 @@ def test_a_bad_network_changes_nothing(ptree, bucket, tmp_path, name):
     bucket.proxy.disturb = flaky(name, 0.25)
     ptree("convert", url, bucket / name, "--force")
     assert_same(pt.load(bucket / name), tree)
-    assert not [key for key in bucket.keys() if "ptree-" in key]
+    assert not bucket.leftovers()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -93,7 +93,7 @@ def test_a_failed_upload_leaves_no_object_and_no_parts(bucket):
         sink.write(bytes(uploads.PART_BYTES + 1))
         assert bucket.open_uploads()
         raise KeyboardInterrupt
-    assert not bucket.keys() and not bucket.open_uploads()
+    assert not bucket.objects() and not bucket.open_uploads()
 
 
 def test_the_next_run_drops_the_parts_that_a_killed_one_left(bucket):
@@ -114,7 +114,7 @@ def test_a_new_output_is_cut_off_at_each_change(ptree, bucket, tmp_path, format)
         stages.append(ptree("inspect", url, status=2).err)
         ptree("convert", source, url, "--to", format, *["--resume"] * (number % 2))
         assert_same(pt.load(url), NEW)
-        assert not [key for key in bucket.keys() if "ptree-" in key]
+        assert not bucket.leftovers()
     assert "no such file" in stages[0] and "unfinished" in stages[-1]
 
 
@@ -144,7 +144,7 @@ def test_force_is_cut_off_at_each_change(ptree, bucket, tmp_path, name):
         if not outcome.status:
             break
     assert list(dict.fromkeys(states)) == ["old", *["beside"] * old.is_dir(), "new"]
-    left = [key for key in bucket.keys() if key.startswith(f"{number}/")]
+    left = [key for key in bucket.objects() if key.startswith(f"{number}/")]
     assert not [key for key in left if "gone" in key or "ptree-" in key]
 
 
@@ -154,18 +154,18 @@ def test_force_turns_a_file_into_a_folder_and_back(bucket):
         pt.save(url, tree, format=format, force=True)
         assert pt.open(url).format == format
         assert_same(pt.load(url), tree)
-    assert bucket.keys() == ["out.safetensors"]
+    assert bucket.objects() == ["out.safetensors"]
 
 
 def test_force_replaces_only_one_checkpoint(ptree, bucket, tmp_path):
     source = saved(tmp_path / "in.zarr", NEW)
     bucket.upload(source, "run/100")
     bucket.put("photos/cat.jpg", b"cat")
-    before = bucket.keys()
+    before = bucket.objects()
     assert "run of steps" in ptree("convert", source, bucket / "run", "-f", status=2).err
     assert "only a checkpoint" in ptree("convert", source, bucket / "photos", "-f", status=2).err
     ptree("convert", source, bucket / "other", "--dry-run")
-    assert bucket.keys() == before
+    assert bucket.objects() == before
 
 
 def test_a_run_skips_its_unfinished_step(ptree, bucket):
@@ -192,7 +192,7 @@ def test_two_writers_that_start_together(bucket):
     bucket.proxy.disturb = lambda r: bucket.put(lock, b"theirs") if r.method == "PUT" else None
     with pytest.raises(StorageError, match="another ptree is writing"):
         pt.save(bucket / "out.zarr", NEW)
-    assert bucket.keys() == [lock] and bucket.get(lock) == b"theirs"
+    assert bucket.objects() == [lock] and bucket.get(lock) == b"theirs"
 
 
 def test_the_claim_of_another_machine_lapses(bucket, monkeypatch):
@@ -219,4 +219,4 @@ def test_a_claim_is_renewed_until_it_is_lost(bucket, monkeypatch):
     with pytest.raises(StorageError, match="another ptree is writing"):
         staging.commit(None, [])
     staging.release()
-    assert len(bucket.keys()) == 2
+    assert len(bucket.objects()) == 2

@@ -1,5 +1,6 @@
 """Checkpoints in a real S3 server."""
 
+import itertools
 import json
 import os
 import sys
@@ -42,11 +43,11 @@ def source(tmp_path):
 def test_to_within_and_from_a_bucket(ptree, bucket, source, tmp_path, kind):
     name, *options = OUTPUTS[kind]
     chain = [source, bucket / f"a/{name}", bucket / f"b/{name}", tmp_path / name]
-    for start, end in zip(chain, chain[1:], strict=False):
+    for start, end in itertools.pairwise(chain):
         ptree("convert", start, end, *options)
         ptree("diff", source, end)
     ptree("validate", chain[2], "--strict")
-    assert not [key for key in bucket.keys() if "ptree-" in key]
+    assert not bucket.leftovers()
 
 
 @pytest.mark.parametrize("kind", ["zarr", "ocdbt", "orbax"])
@@ -102,7 +103,7 @@ def test_inspecting_takes_a_few_requests_and_no_array_data(ptree, bucket, tmp_pa
     path = saved(tmp_path / name, {f"w{n}": normal((64, 64), n) for n in range(30)})
     ptree("inspect", bucket.upload(path, name))
     assert len(bucket.proxy.requests) <= most
-    reads = [each for each in bucket.proxy.requests if "range" in each.headers]
+    reads = [each for each in bucket.proxy.requests if each.is_read]
     if path.is_dir():
         assert [each.key for each in reads] == [f"{bucket.name}/m.zarr/zarr.json"]
     else:
@@ -188,9 +189,9 @@ def test_an_input_that_changes(ptree, bucket, source, tmp_path, after):
 def test_damage_is_found_and_nothing_is_left(ptree, bucket, source):
     url, chunk = bucket.upload(source, "in.zarr"), "in.zarr/layers/0/w/c/0/0"
     bucket.put(chunk, b"x" + bucket.get(chunk)[1:])
-    before = bucket.keys()
+    before = bucket.objects()
     assert "fails its checksum" in ptree("convert", url, bucket / "out.zarr", status=2).err
-    assert bucket.keys() == before
+    assert bucket.objects() == before
 
 
 @pytest.mark.parametrize(

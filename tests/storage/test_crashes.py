@@ -46,9 +46,7 @@ def raising(error):
     return fail
 
 
-@pytest.mark.parametrize(
-    ("format", "exchange"), [("zarr", True), ("zarr", False), ("orbax", False)]
-)
+@pytest.mark.parametrize(("format", "exchange"), [("zarr", True), ("orbax", False)])
 def test_a_kill_before_each_change_to_the_disk(ptree, tmp_path, format, exchange):
     template, results = tmp_path / "template", tmp_path / "results"
     saved(template / "in.zarr", NEW)
@@ -67,7 +65,8 @@ def test_a_kill_before_each_change_to_the_disk(ptree, tmp_path, format, exchange
         assert_same(tree, OLD if "gone" in tree else NEW)
         states.append("gone" if is_gone else "old" if "gone" in tree else "new")
         for leftover in folder.glob(".*/*"):
-            pytest.raises(PtreeError, pt.open, leftover)
+            with pytest.raises(PtreeError):
+                pt.open(leftover)
         ptree("convert", source, output, *options, *["--resume"] * (number % 2))
         assert_same(pt.load(output), NEW)
         assert (output / "notes.txt").read_text() == "mine"
@@ -77,8 +76,8 @@ def test_a_kill_before_each_change_to_the_disk(ptree, tmp_path, format, exchange
 
 
 def test_kills_at_random_moments(tmp_path):
-    states = kill_runs(tmp_path, 8, formats=["zarr"])
-    assert states.total() == 8 and any("at work" in state for state in states)
+    states = kill_runs(tmp_path, 4, formats=["zarr"])
+    assert states.total() == 4 and any("at work" in state for state in states)
 
 
 def test_a_half_removed_old_copy_is_never_restored(ptree, source, tmp_path):

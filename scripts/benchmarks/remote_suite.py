@@ -1,0 +1,169 @@
+"""Buckets, on MinIO behind a proxy, and the cost of planning and scheduling a very large job."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import inputs, servers
+from benchmarks.harness import PTREE, MiB, run_once
+
+LATENCY = 0.030
+ARRAYS, ARRAY_BYTES = 1000, 64 << 10
+
+
+def run(bench):
+    planning(bench)
+    scheduling(bench)
+    if not shutil.which("minio"):
+        bench.row("buckets", "not measured: `minio` is not on the PATH", "", False)
+        return
+    with (
+        tempfile.TemporaryDirectory(dir=bench.folder) as data,
+        servers.minio(data) as server,
+        servers.Proxy(server.port) as proxy,
+        servers.environment(servers.cloud_settings(server.url)),
+    ):
+        client = servers.s3_client(server.url)
+        client.create_bucket(Bucket="bench")
+        for name, path in many_arrays(bench).items():
+            for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+                key = f"{name}/{file.relative_to(path)}".removesuffix("/.")
+                client.put_object(Bucket="bench", Key=key, Body=file.read_bytes())
+        throughput(bench)
+        with servers.environment(servers.cloud_settings(proxy.url)):
+            inspecting(bench, proxy)
+            latency(bench, proxy)
+
+
+def many_arrays(bench):
+    random = "np.random.default_rng(0).standard_normal"
+    tree = f"{{f'w{{n}}': {random}({ARRAY_BYTES // 4}, 'f4') + n for n in range({ARRAYS})}}"
+    savers = {
+        "many.zarr": "pt.save(path, tree)",
+        "many.safetensors": "import safetensors.numpy as st; st.save_file(tree, path)",
+        "many.ocdbt": "pt.save(path, tree)",
+        "many-orbax": "save_orbax(path, tree)",
+        "many.npz": "np.savez(path, **tree)",
+    }
+    start = f"import numpy as np, ptreecli as pt\ntree = {tree}\n"
+    return {name: inputs.made(bench.folder / name, start + code) for name, code in savers.items()}
+
+
+def inspecting(bench, proxy):
+    for name, path in many_arrays(bench).items():
+        proxy.requests = []
+        run_once([PTREE, "inspect", f"s3://bench/{name}"])
+        requests, data = proxy.requests, array_ranges(path)
+        reads = [(path / r.key.partition(name)[2][1:], *r.range) for r in requests if r.is_read]
+        fetched = sum(
+            max(min(stop, end) - max(start, begin), 0)
+            for file, start, stop in reads
+            for begin, end in data.get(file, ())
+        )
+        most = 5 if name in ("many.zarr", "many.safetensors") else None
+        bench.row(
+            f"inspect {ARRAYS:,} arrays in a bucket: {name[5:]}",
+            f"{len(requests):,} requests, {fetched:,} bytes of array data",
+            f"≤ {most} requests, no array data" if most else "no array data",
+            not fetched and len(requests) <= (most or len(requests)),
+        )
+
+
+def array_ranges(path):
+    """Where the array data of a local checkpoint lies, by file."""
+    import ptreecli as pt
+    from ptreecli.formats.scratch import Scratch
+    from ptreecli.storage.store import Location
+
+    ranges = {}
+    with Scratch() as scratch:
+        for _, leaf in pt.open(path).leaves():
+            (leaf,) = leaf.sources()
+            span = leaf.chunk((0,), scratch).span if hasattr(leaf, "chunk") else leaf.span
+            offset, source = span.offset, span.source
+            while not isinstance(source, Location):  # A member of an archive.
+                outer = source.locate()
+                offset, source = offset + outer.offset, outer.source
+            ranges.setdefault(Path(source.key), []).append((offset, offset + span.length))
+    assert sum(map(len, ranges.values())) == ARRAYS
+    return ranges
+
+
+def latency(bench, proxy):
+    proxy.disturb = lambda request: time.sleep(LATENCY)
+    output = bench.folder / "downloaded.zarr"
+    command = [PTREE, "convert", "s3://bench/many.zarr", output]
+    ours = bench.race({"ours": command}, outputs=[output])["ours"]
+    serial = bench.race({"serial": [*command, "--jobs", "1"]}, outputs=[output], runs=1)["serial"]
+    job = f"download {ARRAYS:,} arrays of 64 KiB, with 30 ms of latency"
+    bench.faster(job, ours, serial, "--jobs 1", 8)
+
+
+def throughput(bench):
+    output = bench.folder / "downloaded.zarr"
+    jobs = {
+        "upload 1 GiB of zarr": (inputs.native(bench), "s3://bench/up.zarr"),
+        "upload 1 GiB as one safetensors file": (inputs.native(bench), "s3://bench/up.safetensors"),
+        "download 1 GiB of zarr": ("s3://bench/up.zarr", output),
+    }
+    for job, ends in jobs.items():
+        before = os.times()
+        cost = bench.race({job: [PTREE, "convert", *ends]}, outputs=[output], runs=1)[job]
+        busy = sum(os.times()[2:4]) - sum(before[2:4])
+        measured = f"{cost}, {busy:.1f} s of CPU"
+        bench.row(job, measured, "≤ 512 MiB + 150 MiB", cost.peak <= 662 * MiB)
+
+
+def terabyte(bench):
+    """100 arrays of 1,000 chunks of 10 MB in plain zarr. The files are holes, and take no space."""
+    root = bench.folder / "terabyte.zarr"
+    if (root / "zarr.json").exists():
+        return root
+    array = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [1000 * 500, 5000],
+        "data_type": "float32",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [500, 5000]}},
+        "chunk_key_encoding": {"name": "v2"},
+        "fill_value": 0,
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+    }
+    for number in range(100):
+        (folder := root / f"w{number}").mkdir(parents=True, exist_ok=True)
+        (folder / "zarr.json").write_text(json.dumps(array))
+        for chunk in range(1000):
+            with open(folder / f"{chunk}.0", "wb") as file:
+                file.truncate(500 * 5000 * 4)
+    (root / "zarr.json").write_text(json.dumps({"zarr_format": 3, "node_type": "group"}))
+    return root
+
+
+def planning(bench):
+    source = terabyte(bench)
+    # No disk here has a terabyte free, and that refusal comes after all of the planning.
+    plan = f"{PTREE} convert {source} {bench.folder}/planned.zarr --dry-run 2>&1"
+    commands = {
+        "plan": f"{plan} | grep -E 'would write|needs 931'",
+        "inspect": [PTREE, "inspect", source],
+    }
+    costs = bench.race(commands, runs=min(bench.runs, 3))
+    job = "plan 1 TB in 100,000 chunks"
+    bench.at_most(job, costs["plan"], costs["inspect"], "inspect", 10)
+    bench.within(job, costs["plan"], 500 * MiB)
+
+
+def scheduling(bench):
+    from ptreecli.engine.executor import make_executor
+    from ptreecli.engine.tasks import Task
+
+    with servers.cluster() as client:
+        executor, tasks = make_executor(client=client), [Task(lambda *_: None, 1)] * 2000
+        executor.run(tasks[:20])
+        started = time.perf_counter()
+        executor.run(tasks)
+        each = (time.perf_counter() - started) / len(tasks)
+    bench.row("a task that does nothing, on Dask", f"{each * 1000:.1f} ms", "≤ 20 ms", each <= 0.02)
