@@ -13,6 +13,7 @@ import zarr
 import ptreecli as pt
 from ptreecli.errors import DamageError, FormatError, PtreeError, PtreeWarning
 from tests.formats.torch_files import TORCH, data_offset
+from tests.storage.buckets import bucket, minio  # noqa: F401
 from tests.support import assert_same, flip_bit, normal, saved
 
 TREE = {"layer": {"w": normal((20, 6))}, "b": np.arange(5)}
@@ -101,3 +102,9 @@ def test_an_entry_that_swallows_the_next_ones(tmp_path):
     assert np.load(file).files == ["a"]
     with pytest.raises(DamageError, match="lists 1 of 2 members"):
         pt.open(file)
+
+
+def test_archives_in_a_bucket(ptree, bucket):  # noqa: F811
+    for name in ("state.pt", "dcp"):
+        ptree("convert", bucket.upload(TORCH / name, name), bucket / f"{name}.npz")
+        assert_same(pt.load(bucket / f"{name}.npz"), pt.load(TORCH / name))
