@@ -18,6 +18,7 @@ class Histogram(NamedTuple):
     exponent: int = 0
     first: int = 0
     counts: tuple[int, ...] = ()
+    sampled: bool = False  # Some counts are estimates, though their total is exact.
 
     def merge(self, other: Histogram) -> Histogram:
         if not (self.counts and other.counts):
@@ -30,7 +31,8 @@ class Histogram(NamedTuple):
                     bins[index >> (exponent - each.exponent)] += count
             first, last = min(bins), max(bins)
             if last - first < MOST_BINS:
-                return Histogram(exponent, first, tuple([bins[i] for i in range(first, last + 1)]))
+                counts = tuple([bins[index] for index in range(first, last + 1)])
+                return Histogram(exponent, first, counts, self.sampled or other.sampled)
             exponent += max(((last - first) // MOST_BINS).bit_length() - 1, 1)
 
     def edges(self, kind: type[int] | type[float]) -> list[float]:

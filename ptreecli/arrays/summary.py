@@ -12,12 +12,15 @@ from ptreecli.arrays.const import Const
 from ptreecli.arrays.const_type import CONST_TAGS
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType
-from ptreecli.arrays.histogram import MOST_BINS, Histogram, bin_of, finest_exponent
+from ptreecli.arrays.histogram import Histogram, bin_of, finest_exponent
 
 # Few enough to stay in the processor's cache through a dozen passes, and enough for threads to
 # spend their time in numpy rather than waiting for the interpreter.
 _BLOCK_ELEMENTS = 1 << 19
 _ROW = 4096
+# Binning every value would take longer than all the other passes together. The step is a prime, so
+# that it visits every column of the usual widths.
+_SAMPLED_FROM, _SAMPLE_STEP = 1 << 17, 31
 
 
 class Summary(NamedTuple):
@@ -88,7 +91,11 @@ class Summary(NamedTuple):
             "zeros": self.zeros,
             "nan": self.nans,
             "inf": self.infinities,
-            "histogram": {"edges": edges, "counts": list(self.histogram.counts)},
+            "histogram": {
+                "edges": edges,
+                "counts": list(self.histogram.counts),
+                "sampled": self.histogram.sampled,
+            },
         }
 
 
@@ -185,6 +192,8 @@ def _dot(first: Array, second: Array) -> float:
 def _histogram(
     values: Array, counts: Array | None, low: float, high: float, exponent: int
 ) -> Histogram:
+    if counts is None and len(values) >= _SAMPLED_FROM:
+        return _estimated(values, low, high, exponent)
     first, last = bin_of(low, exponent), bin_of(high, exponent)
     if values.dtype.kind == "f":
         scaled: Array = values * 2.0**-exponent
@@ -194,16 +203,13 @@ def _histogram(
     else:
         scaled = values >> exponent
     scaled -= values.dtype.type(first)
-    bins = scaled.astype(np.uint8)
-    found = _tally(bins) if counts is None else np.bincount(bins, counts)
-    return Histogram(exponent, first, tuple(map(int, found[: last - first + 1])))
+    found = np.bincount(scaled.astype(np.uint8), counts, last - first + 1)
+    return Histogram(exponent, first, tuple(map(int, found)))
 
 
-def _tally(bins: Array) -> Array:
-    """`bincount`, two bins at a time: it is by far the slowest pass."""
-    even = len(bins) // 2 * 2
-    pairs = np.bincount(bins[:even].view(np.uint16), minlength=256 * MOST_BINS)
-    table = pairs.reshape(MOST_BINS, 256)[:, :MOST_BINS]
-    found: Array = table.sum(0) + table.sum(1)
-    found[bins[even:]] += 1
-    return found
+def _estimated(values: Array, low: float, high: float, exponent: int) -> Histogram:
+    sample = _histogram(values[::_SAMPLE_STEP], None, low, high, exponent)
+    counts = [count * _SAMPLE_STEP for count in sample.counts]
+    counts[0], counts[-1] = max(counts[0], 1), max(counts[-1], 1)  # They hold the extremes.
+    counts[counts.index(max(counts))] += len(values) - sum(counts)
+    return sample._replace(counts=tuple(counts), sampled=True)

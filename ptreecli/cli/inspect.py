@@ -26,7 +26,7 @@ def inspect(source: str, **options: Any) -> None:
     """Show what a checkpoint holds, from its metadata alone.
 
     Only --stats and --digest read the arrays. Statistics are those of the finite values; NaNs and
-    infinities are counted.
+    infinities are counted. The histograms of large arrays of 32 or 64 bits come from a sample.
 
     \b
     Examples:

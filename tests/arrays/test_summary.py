@@ -68,6 +68,13 @@ def test_a_large_offset_does_not_swamp_the_spread(dtype, offset):
     check(array, summary_of(*np.split(array, 3)))
 
 
+def test_a_sampled_histogram_keeps_its_total_and_its_outliers():
+    array = np.ones(200_000, np.float32)
+    array[1], array[2] = -7, 8
+    histogram = summary_of(array).histogram
+    assert histogram.sampled and histogram.counts == (1, *[0] * 7, 199_998, *[0] * 6, 1)
+
+
 def test_large_counts_stay_exact():
     summary = summary_of(np.array([1, 1, 1, 256], BY_TAG["bf16"].numpy))
     deviation = summary.deviation

@@ -30,7 +30,10 @@ def test_the_figures_are_numpys_in_doubles(ptree, tree, path, budget):
         assert (stats["min"], stats["max"]) == (wide.min(), wide.max())
         assert (stats["mean"], stats["std"]) == pytest.approx((wide.mean(), wide.std()), rel=1e-9)
         counts, _ = np.histogram(wide, stats["histogram"]["edges"])
-        assert stats["histogram"]["counts"] == counts.tolist()
+        error = array.size / 200 if stats["histogram"]["sampled"] else 0
+        assert stats["histogram"]["counts"] == pytest.approx(counts.tolist(), abs=error, rel=0)
+        assert sum(stats["histogram"]["counts"]) == array.size
+    assert not found["half"]["histogram"]["sampled"]
     assert [found["odd"][name] for name in ("mean", "zeros", "nan", "inf")] == [2, 2, 1, 2]
     assert (found["none"]["min"], found["none"]["std"], found["name"]) == (None, None, None)
 
