@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ptreecli.formats.checkpoint import Checkpoint as Checkpoint
     from ptreecli.formats.leaf import ArrayLeaf as ArrayLeaf
     from ptreecli.formats.zarr.small_types import register_zarr_dtypes as register_zarr_dtypes
+    from ptreecli.ops import edits as edits
     from ptreecli.ops.loading import load as load
     from ptreecli.ops.reading import open_checkpoint
     from ptreecli.ops.saving import save as save
@@ -37,6 +38,7 @@ _HOMES = {
     "save": "ops.saving:save",
     "merge": "tree.merge:merge",
     "walks": "tree.walks",
+    "edits": "ops.edits",
     "Checkpoint": "formats.checkpoint:Checkpoint",
     "ArrayLeaf": "formats.leaf:ArrayLeaf",
     "Path": "tree.paths:Path",

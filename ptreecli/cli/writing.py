@@ -61,6 +61,7 @@ def edit_and_write(
 
     started = time.monotonic()
     edited = apply_edits(tree, extras, edits_of(options))
+    inputs = [*inputs, *edited.inputs]
     settings = ("force", "dry_run", "resume", "link", "compress", "chunk_size", "max_shard_size")
     output = Output(
         *destination, tiles=tiles_of(options), **{name: options[name] for name in settings}

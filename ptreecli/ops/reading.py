@@ -49,9 +49,11 @@ def open_all(paths: Sequence[Where], selection: Selection) -> list[Checkpoint]:
 
 
 def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
+    from ptreecli.ops.recipes.tracing import retie
     from ptreecli.tree import surgery
     from ptreecli.tree.patterns import Pattern, find
 
+    originals = [checkpoint.tree for checkpoint in checkpoints]
     for checkpoint in checkpoints:
         checkpoint.stored_bytes = None
         if selection.subtree:
@@ -70,6 +72,8 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
                 find(checkpoints[0].tree, pattern)  # Raises, and suggests near names.
         for checkpoint, matched in zip(checkpoints, matching, strict=True):
             checkpoint.tree = edit(checkpoint.tree, matched) if patterns else checkpoint.tree
+    for checkpoint, original in zip(checkpoints, originals, strict=True):
+        checkpoint.tree = retie(original, checkpoint.tree)
 
 
 def _insist_sound(checkpoint: Checkpoint) -> None:

@@ -100,6 +100,11 @@ def test_items_survive(ptree, tmp_path):
     assert_same(v1.load_checkpointables(tmp_path / "out"), wanted)
 
 
+def test_an_item_can_be_renamed(ptree, tmp_path):
+    ptree("convert", ORBAX / "composite", tmp_path / "out", "--to=orbax", "--rename", "ema=average")
+    assert set(v1.load_checkpointables(tmp_path / "out")) == {"average", "state", "config"}
+
+
 def test_a_step_goes_back_into_a_run(ptree, tmp_path):
     ptree("convert", ORBAX / "manager", tmp_path / "run/11", "--to", "orbax")
     with ocp.CheckpointManager(tmp_path / "run") as manager:

@@ -236,12 +236,7 @@ def test_chains_of_edits_equal_numpys_under_a_tiny_budget(sources, data):
         assert_same(pt.load(out) if format == "zarr" else safetensors.numpy.load_file(out), arrays)
 
 
-OUT_OF_ORDER = pytest.mark.xfail(strict=True, reason="layer 10 is written before layer 2")
-
-
-@pytest.mark.parametrize(
-    "format", ["zarr", "orbax", pytest.param("safetensors", marks=OUT_OF_ORDER)]
-)
+@pytest.mark.parametrize("format", ["zarr", "orbax", "safetensors"])
 def test_unstacking_one_large_zstd_chunk_decodes_it_once(tmp_path, monkeypatch, format):
     array = random_array((12, 128, 128))
     with ocp.StandardCheckpointer() as checkpointer:

@@ -182,7 +182,6 @@ def test_like_lists_all_that_does_not_fit(ptree, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.xfail(strict=True, reason="the template is not passed on as an input")
 def test_the_template_is_never_replaced(ptree, tmp_path):
     source, template = [saved(tmp_path / name, {"a": normal(2)}) for name in ("in", "like")]
     ptree("convert", source, template, "--like", template, "--force", status=2)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import huggingface_hub.constants
-import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -12,34 +11,15 @@ import safetensors.numpy
 
 import ptreecli as pt
 from ptreecli.ops import edits
-from tests.support import assert_same, normal, random_array, saved
+from tests.support import assert_same, normal, saved
+from tests.tiny_llama import DEPTH, NORMS, PROJECTIONS, save_llama
 
 LLAMA = Path(__file__).parents[2] / "docs" / "llama.toml"
-DEPTH = 12
-PROJECTIONS = {
-    "self_attn": {"q_proj": (8, 8), "k_proj": (4, 8), "v_proj": (4, 8), "o_proj": (8, 8)},
-    "mlp": {"gate_proj": (20, 8), "up_proj": (20, 8), "down_proj": (8, 20)},
-}
-NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    layer = {
-        f"{b}.{name}": shape for b, each in PROJECTIONS.items() for name, shape in each.items()
-    }
-    layer |= dict.fromkeys(NORMS, (8,))
-    shapes = {f"layers.{n}.{name}": shape for n in range(DEPTH) for name, shape in layer.items()}
-    shapes |= {"embed_tokens": (32, 8), "norm": (8,)}
-    weights = {
-        f"model.{name}.weight": random_array(shape, ml_dtypes.bfloat16, seed)
-        for seed, (name, shape) in enumerate(shapes.items())
-    }
-    folder = tmp_path_factory.mktemp("llama")
-    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text('{"model_type": "llama"}')
-    (folder / "tokenizer.json").write_text("{}")
-    return folder, weights
+    return save_llama(tmp_path_factory.mktemp("llama"))
 
 
 def scanned(weights):

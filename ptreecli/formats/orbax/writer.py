@@ -78,8 +78,10 @@ def _items(tree: Any, extras: Extras) -> dict[str, tuple[Path, Any]]:
     """Each item's place in `tree`, and its own tree. The name is empty for a flat checkpoint."""
     names = [name for name in extras.items if _FOLDER_NAME.fullmatch(name)]
     branch = open_node(tree)
-    if len(names) > 1 and branch and branch.children and branch.children.keys() <= set(names):
-        return {str(name): (Path(name), item) for name, item in branch.children.items()}
+    parts = branch.children if branch and len(names) > 1 else {}
+    # Edits may have renamed, added or removed some of the items.
+    if parts.keys() & names and all(_FOLDER_NAME.fullmatch(str(name)) for name in parts):
+        return {str(name): (Path(name), item) for name, item in parts.items()}
     if len(names) == 1:
         return {names[0]: (Path(), tree)}
     return {"state" if extras.attachments else "": (Path(), tree)}

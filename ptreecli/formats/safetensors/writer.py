@@ -96,7 +96,7 @@ def _file_steps(
     file: str, named: Named, metadata: Mapping[str, str], options: WriteOptions
 ) -> Iterator[Step]:
     # Widest first keeps every array aligned, so that readers can map it in place.
-    names = sorted(named, key=lambda name: (-named[name][1].element.bits, name))
+    names = sorted(named, key=lambda n: (-named[n][1].element.bits, natural_key(named[n][0])))
     entries: dict[str, Any] = {header.METADATA: metadata}
     end = 0
     for name in names:
