@@ -19,7 +19,7 @@ from ptreecli.units import KiB
 ReadInto = Callable[[int, memoryview], None]
 
 # Reading over a gap this long costs about as much as making another call.
-_GAP_WORTH_READING = 32 * KiB
+GAP_WORTH_READING = 32 * KiB
 
 
 def c_strides(shape: Shape) -> Shape:
@@ -44,10 +44,10 @@ def gather(read_into: ReadInto, strides: Shape, window: Window, out: Array, bloc
     axis = max(moving, key=strides.__getitem__)
     extent, stride = out.shape[axis], strides[axis]
     slice_reach = 1 + sum((out.shape[each] - 1) * strides[each] for each in moving if each != axis)
-    dense = (stride - slice_reach) * size <= _GAP_WORTH_READING
+    dense = (stride - slice_reach) * size <= GAP_WORTH_READING
     # Dense slices are read with their gaps, and short ones that lie apart are read side by side.
     pitch = stride if dense else slice_reach
-    batched = dense or slice_reach * size <= _GAP_WORTH_READING
+    batched = dense or slice_reach * size <= GAP_WORTH_READING
     count = max((block // size - slice_reach) // max(pitch, 1) + 1, 0) if batched else 0
     if extent <= count:
         covered = np.empty((extent - 1) * pitch + slice_reach, bits_of(out).dtype)
@@ -81,7 +81,7 @@ class RawArray(ArrayLeaf):
     ) -> None:
         super().__init__(element, shape)
         self.origin, self.span = origin, span
-        self._strides, self._big_endian = strides, big_endian
+        self.strides, self._big_endian = strides or c_strides(shape), big_endian
 
     @property
     def stored_bytes(self) -> int:
@@ -93,7 +93,7 @@ class RawArray(ArrayLeaf):
         def read_into(offset: int, buffer: memoryview) -> None:
             reader.read_into(self.span.part(offset, len(buffer)).offset, buffer)
 
-        gather(read_into, self._strides or c_strides(self.shape), window, out, scratch.block)
+        gather(read_into, self.strides, window, out, scratch.block)
         normalise(out, self.element, big_endian=self._big_endian)
 
     def scalar_bytes(self) -> bytes:
@@ -124,7 +124,7 @@ class PackedArray(RawArray):
         limit = scratch.block // 8  # Unpacking takes a byte for each bit.
         for slab in windows.slabs(window, limit):
             part = out[windows.selector(slab, window)]
-            gather(unpack_into, c_strides(self.shape), slab, part, limit)
+            gather(unpack_into, self.strides, slab, part, limit)
 
 
 def pack(blocks: Iterator[Array], width: int) -> Iterator[memoryview]:

@@ -8,7 +8,7 @@ from ptreecli.arrays import windows
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.formats.codecs import CHECKSUM_BYTES
 from ptreecli.formats.leaf import ArrayLeaf
-from ptreecli.formats.raw import _GAP_WORTH_READING, PackedArray, RawArray, c_strides
+from ptreecli.formats.raw import GAP_WORTH_READING, PackedArray, RawArray
 from ptreecli.formats.scratch import Scratch, is_large
 from ptreecli.formats.zarr.array import ChunkedArray, Index, _chunk_strides
 from ptreecli.storage.archive import Member
@@ -46,7 +46,7 @@ class ReadCost:
         member = leaf.span.source
         if isinstance(member, Member) and member.is_compressed:
             return member.locate().length
-        covered = self._gathered(windows.extents(window), leaf._strides or c_strides(leaf.shape))
+        covered = self._gathered(windows.extents(window), leaf.strides)
         bits = leaf.element.bits if isinstance(leaf, PackedArray) else 8 * leaf.element.size
         if not leaf.has_checksums:
             return covered * bits // 8
@@ -82,7 +82,7 @@ class ReadCost:
         size, covered, reach = self._leaf.element.size, 1, 1
         for stride, extent in sorted(zip(strides, shape, strict=True)):
             together = 1
-            if (stride - reach) * size <= _GAP_WORTH_READING:
+            if (stride - reach) * size <= GAP_WORTH_READING:
                 together = max((self._scratch.block // size - reach) // max(stride, 1) + 1, 1)
             reads = -(-extent // together)
             covered = (

@@ -49,6 +49,8 @@ class Scratch:
         self._spilled: dict[object, Reader] = {}
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._seen: set[Hashable] = set()
+        self.owed_checks: dict[Hashable, Callable[[], None]] = {}
+        """For leaves with checksums of their own: what `settle` must run."""
 
     def __enter__(self) -> Self:
         return self
@@ -65,11 +67,14 @@ class Scratch:
 
     def settle(self) -> None:
         """Verify and let go of all half-read chunks."""
+        while self.owed_checks:
+            self.owed_checks.popitem()[1]()
         while self._held:
             self.release(next(iter(self._held)))
 
     def abandon(self) -> None:
         """Let go of all half-read chunks unverified, after an error."""
+        self.owed_checks.clear()
         while self._held:
             self._held.popitem()[1].close()
         self._held_bytes = 0

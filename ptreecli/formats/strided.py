@@ -69,8 +69,7 @@ class _Reordered(StoredForm, TransposedArray):
 
 
 class MemberArray(RawArray):
-    """Reading its last element completes the check of the member's CRC. So no whole array is
-    handed over unchecked, however it is cut up, while most slices cost only their own bytes."""
+    """A member has one CRC, so however little of it is read, the rest is read to check that."""
 
     @property
     def _member(self) -> Member:
@@ -88,21 +87,30 @@ class MemberArray(RawArray):
         return [member] if (sums or member.is_compressed) and is_large(member.size(), block) else []
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
-        member = self._member
-        is_last = tuple([stop for _, stop in window]) == self.shape
-        if not member.is_compressed:
+        if self._member.is_compressed:
+            read_into = functools.partial(self._inflate_into, self._chunk, scratch)
+            gather(read_into, self.strides, window, out, scratch.block)
+            normalise(out, self.element, big_endian=self._big_endian)
+        else:
             super().fill(window, out, scratch)
-            if is_last:
-                member.verify()
+        if tuple([stop for _, stop in window]) == self.shape:
+            scratch.owed_checks.pop(self._member, None)
+            self._verify(scratch, self.span.offset + self.span.length)
+        else:
+            scratch.owed_checks[self._member] = functools.partial(self._verify, scratch, 0)
+
+    @property
+    def _chunk(self) -> Chunk:
+        return Chunk(self._member.as_gzip, _GZIP, self._member.size(), self._member.name)
+
+    def _verify(self, scratch: Scratch, read_up_to: int) -> None:
+        if not self._member.is_compressed:
+            self._member.verify()
             return
-        chunk = Chunk(member.as_gzip, _GZIP, member.size(), member.name)
-        read_into = functools.partial(self._inflate_into, chunk, scratch)
-        gather(read_into, self._strides or c_strides(self.shape), window, out, scratch.block)
-        normalise(out, self.element, big_endian=self._big_endian)
-        if is_last:
-            if self.span.offset + self.span.length < chunk.size:
-                scratch.read_chunk(chunk, chunk.size - 1, memoryview(bytearray(1)))
-            scratch.release(chunk)
+        chunk = self._chunk
+        if read_up_to < chunk.size:
+            scratch.read_chunk(chunk, chunk.size - 1, memoryview(bytearray(1)))
+        scratch.release(chunk)
 
     def _inflate_into(
         self, chunk: Chunk, scratch: Scratch, offset: int, buffer: memoryview
@@ -110,8 +118,7 @@ class MemberArray(RawArray):
         scratch.read_chunk(chunk, self.span.part(offset, len(buffer)).offset, buffer)
 
     def scalar_bytes(self) -> bytes:
-        if self._member.size() <= _SMALL:
-            self._member.verify()
+        self._member.verify()
         return super().scalar_bytes()
 
     def faults(self, *, thorough: bool) -> Iterator[Finding]:

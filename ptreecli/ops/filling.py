@@ -16,7 +16,6 @@ from ptreecli.engine.sources import check_sources, is_remote
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.scratch import Scratch
 from ptreecli.formats.writer import Advance, Part
-from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.tree.paths import Path
 
 Buffers: TypeAlias = dict[Window, Array]
@@ -34,7 +33,7 @@ def read_windows(wanted: Sequence[tuple[Path, ArrayLeaf, Iterable[Window]]]) -> 
     parts = [
         Part(path, leaf, window)
         for path, leaf in arrays
-        for window in (*_regions(leaf, buffers[path]), *_unread_ends(leaf, buffers[path]))
+        for window in _regions(leaf, buffers[path])
     ]
     scan(parts, functools.partial(_fill_part, buffers), executor)
     return buffers
@@ -45,20 +44,6 @@ def _regions(leaf: ArrayLeaf, needed: Collection[Window]) -> Iterator[Window]:
     for region in cut(leaf):
         if overlaps := _overlaps(needed, region):
             yield _cover(overlaps.values())
-
-
-def _unread_ends(leaf: ArrayLeaf, needed: Collection[Window]) -> Iterator[Window]:
-    """A chunk is checked however little of it is read, but a member of a zip file only when its
-    last element is. These are the last elements of the tiles that would stay unchecked."""
-    if sum(map(windows.volume, needed)) == leaf.size or not any(
-        source.has_checksums and not isinstance(source, ChunkedArray) for source in leaf.sources()
-    ):
-        return
-    for index in sorted({index for window in needed for index in windows.cells(window, leaf.tile)}):
-        tile = windows.cell_window(index, leaf.tile, leaf.shape)
-        end = tuple([(stop - 1, stop) for _, stop in tile])
-        if not _overlaps(needed, end):
-            yield end
 
 
 def _overlaps(needed: Iterable[Window], region: Window) -> dict[Window, Window]:
@@ -76,9 +61,7 @@ def _fill_part(
 ) -> None:
     leaf, buffers = part.leaf, all_buffers[part.path]
     needed = _overlaps(buffers, part.window)
-    if not needed:  # It is read for its checksum.
-        leaf.fill(part.window, np.empty(windows.extents(part.window), leaf.dtype), scratch)
-    elif len(needed) == 1:
+    if len(needed) == 1:
         _fill(leaf, needed, buffers, scratch)
     else:
         # Tile by tile, and slab by slab within one, so that no decoder ever has to go back.

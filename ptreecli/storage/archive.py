@@ -9,6 +9,8 @@ import zipfile
 import zlib
 from contextlib import closing
 
+from zlib_ng import zlib_ng
+
 from ptreecli.errors import DamageError, FormatError
 from ptreecli.storage.mounted import MountedStore
 from ptreecli.storage.spans import Joined, SpanFile
@@ -156,7 +158,8 @@ class Member:
         """Take note of bytes that were read, and raise if they complete a wrong CRC."""
         length, crc = self._summed
         if self.crc is not None and offset <= length < offset + len(data):
-            summed = offset + len(data), zlib.crc32(data[length - offset :], crc)
+            # zlib's own crc32 is five times slower, and slower than a disk.
+            summed = offset + len(data), zlib_ng.crc32(data[length - offset :], crc)
             if summed[0] == self.size() and summed[1] != self.crc:
                 raise self.damage("checksum", "fails its checksum")
             self._summed = max(summed, self._summed)

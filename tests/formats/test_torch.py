@@ -162,13 +162,19 @@ class TestChecksums:
             with pytest.raises(DamageError):
                 leaf.read()
 
+    @pytest.mark.parametrize("name", ["whole", "turned", "half"])
+    def test_a_flipped_bit_fails_even_a_small_slice(self, ptree, damaged, name):
+        with pytest.raises(DamageError):
+            pt.open(damaged)[name][:2, :2]
+        ptree("get", damaged, name, "--slice", "0", status=2)
+
     def test_a_file_saved_without_crcs_is_sound_but_unchecked(self):
         assert not pt.open(TORCH / "no-crc.pt")["w"].has_checksums
         assert pt.open(TORCH / "state.pt")["embed.weight"].has_checksums
         assert pt.open(TORCH / "views.pt")["conjugate"].has_checksums
         assert pt.open(TORCH / "dcp")["model.one_row"].has_checksums
 
-    def test_a_sound_file_is_read_once_and_a_slice_alone(self, ptree, tmp_path, monkeypatch):
+    def test_a_sound_file_is_read_once(self, ptree, tmp_path, monkeypatch):
         from ptreecli.storage.local import _LocalReader
 
         base, counts, read_into = normal((2000, 500)), [], _LocalReader.read_into
@@ -179,8 +185,6 @@ class TestChecksums:
             read_into(self, offset, buffer)
 
         monkeypatch.setattr(_LocalReader, "read_into", counting)
-        assert_same(pt.open(file)["w"][1000:1002], base[1000:1002])
-        assert sum(counts) < base.nbytes / 20
         ptree("convert", file, tmp_path / "x.zarr", "--max-memory", "4MiB")
         assert base.nbytes < sum(counts) < 1.1 * base.nbytes
 
