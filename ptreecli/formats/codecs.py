@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -61,6 +61,9 @@ class Encoding(NamedTuple):
         return "+".join(codec.name for codec in self.codecs) or "none"
 
 
+_PLAIN_WITH_CHECKSUM = Encoding(checksum=True)
+
+
 class Chunk(NamedTuple):
     """Stored bytes that decode to `size` bytes. A manifest may say what their checksum must be."""
 
@@ -87,11 +90,18 @@ class Chunk(NamedTuple):
         """Raise if the stored length alone shows that something is wrong."""
         self.span.check()
         length = self.payload_length
+        if length == self.size and not self.encoding.codecs:
+            return
         least = {"none": self.size, "zstd": self.size // _ZSTD_BEST_RATIO}
         if length < max(least.get(self.encoding.compression, 0), 1):
             raise self.damage("truncated", f"is cut short, at {self.span.length:,} bytes")
         if not self.encoding.codecs and length > self.size:
             raise self.damage("trailing-bytes", f"has {length - self.size:,} trailing bytes")
+
+    def check_sums(self, computed: int, stored: bytes | bytearray | memoryview) -> None:
+        if int.from_bytes(stored, "little") != computed:
+            raise self.damage("checksum", "fails its checksum")
+        self.check_identity(computed)
 
     def check_identity(self, stored_checksum: int) -> None:
         if self.expected_checksum not in (None, stored_checksum):
@@ -140,9 +150,7 @@ class Payload(io.RawIOBase):
     def _verify(self) -> None:
         stored = bytearray(CHECKSUM_BYTES)
         self._reader.read_into(self._offset, memoryview(stored))
-        if int.from_bytes(stored, "little") != self.checksum:
-            raise self._chunk.damage("checksum", "fails its checksum")
-        self._chunk.check_identity(self.checksum)
+        self._chunk.check_sums(self.checksum, stored)
 
 
 class Decoder:
@@ -152,8 +160,8 @@ class Decoder:
         self.chunk, self.position = chunk, 0
         self._payload = Payload(chunk, reader)
         self._stream: Any = self._payload
-        with self._decoding():
-            for codec in reversed(chunk.encoding.codecs):
+        for codec in reversed(chunk.encoding.codecs):
+            with self._decoding():
                 self._stream = _undo(codec, self._stream, chunk)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -173,6 +181,9 @@ class Decoder:
         self._payload.verify_rest()
 
     def _read(self, buffer: memoryview) -> None:
+        if self._stream is self._payload and len(buffer) <= self._payload.remaining:
+            self.position += self._payload.readinto(buffer)
+            return
         with self._decoding():
             done = 0
             while done < len(buffer):
@@ -193,6 +204,25 @@ class Decoder:
             if isinstance(error, EOFError):
                 raise self.chunk.damage("truncated", "is cut short") from None
             raise self.chunk.damage("undecodable", f"cannot be decoded ({error})") from error
+
+
+def verify_chunk(
+    chunk: Chunk, reader: Reader, buffer: memoryview, advance: Callable[[int], None]
+) -> None:
+    """Decode all of `chunk` through `buffer`, only to see that it can be done."""
+    if chunk.encoding == _PLAIN_WITH_CHECKSUM and chunk.span.length <= len(buffer):
+        chunk.check_length()
+        stored = buffer[: chunk.span.length]
+        reader.read_into(chunk.span.offset, stored)
+        chunk.check_sums(crc32c(stored[:-CHECKSUM_BYTES]), stored[-CHECKSUM_BYTES:])
+        advance(chunk.size)
+        return
+    decoder = Decoder(chunk, reader)
+    for offset in range(0, chunk.size, len(buffer)):
+        piece = buffer[: chunk.size - offset]
+        decoder.read_into(offset, piece)
+        advance(len(piece))
+    decoder.finish()
 
 
 def _undo(codec: Codec, encoded: Any, chunk: Chunk) -> Any:

@@ -20,7 +20,7 @@ from ptreecli.formats.opening import examine
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.runs import Run
 from ptreecli.ops import lock_file
-from ptreecli.ops.changes import Change, describe, fold_changes, pair_up, same_value
+from ptreecli.ops.changes import Change, describe, fold_changes, key_type, pair_up, same_value
 from ptreecli.ops.folding import Fold
 from ptreecli.ops.lock_file import Listed, LockFile
 from ptreecli.ops.reading import Selection, Where, open_all
@@ -94,6 +94,8 @@ class Match:
     ) -> None:
         self._checkpoint, self._wanted, self._reference = checkpoint, wanted, reference
         alike, changes = pair_up(wanted, checkpoint.tree)
+        if reference.lock.format == checkpoint.format:  # Then both could record a key's type.
+            changes += [Change(p, "dtype", a, b) for p, a, b in alike if key_type(a) != key_type(b)]
         skipped = set(map(str, damaged))  # The two trees may type a number in a path differently.
         self._alike = [pair for pair in alike if str(pair[0]) not in skipped]
         self._changes = [

@@ -52,7 +52,7 @@ def pair_up(first: Any, second: Any) -> tuple[list[Pair], list[Change]]:
     ]
     alike = []
     for path, a, b in paired:
-        key_types = {_key_type(a), _key_type(b)} - {None}  # Not every format can record one.
+        key_types = {key_type(a), key_type(b)} - {None}  # Not every format can record one.
         if shape_of(a) != shape_of(b):
             changes.append(Change(path, "shape", a, b))
         elif not same_type(a, b) or len(key_types) > 1:
@@ -63,11 +63,11 @@ def pair_up(first: Any, second: Any) -> tuple[list[Pair], list[Change]]:
 
 
 def describe(node: Any) -> str:
-    key_type = _key_type(node)
-    return nodes.describe(node) + (f" ({key_type} key)" if key_type else "")
+    return nodes.describe(node) + (f" ({key_type(node)} key)" if key_type(node) else "")
 
 
-def _key_type(leaf: Any) -> str | None:
+def key_type(leaf: Any) -> str | None:
+    """The generator of a typed PRNG key."""
     return getattr(leaf, "notes", {}).get("prng_impl") if isinstance(leaf, Shaped) else None
 
 

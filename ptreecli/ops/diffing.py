@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -64,7 +65,7 @@ def diff(
     compared = len(alike) + sum(change.kind in ("shape", "dtype") for change in found)
     unreadable = []
     if not structure_only:
-        unreadable = [path for path, leaf, _ in alike if isinstance(leaf, Opaque)]
+        unreadable = [path for path, a, b in alike if isinstance(a, Opaque) and a == b]
         found += [Change(path, "values", a, b) for path, a, b in alike]
         found = _with_distances(found, tolerance, executor)
     found.sort(key=lambda change: natural_key(change.path))
@@ -158,8 +159,11 @@ def _blocks(part: Part, limit: int) -> Iterator[Window]:
     tile, shape = part.leaf.tile, part.leaf.shape
     counts = windows.slab_shape(windows.grid_shape(shape, tile), limit // math.prod(tile))
     cell = tuple([count * extent for count, extent in zip(counts, tile, strict=True)])
-    for index in windows.cells(part.window, cell):
-        box = windows.intersect(part.window, windows.cell_window(index, cell)) or ()
+    sides = [
+        [(max(at, start), min(at + step, stop)) for at in range(start - start % step, stop, step)]
+        for (start, stop), step in zip(part.window, cell, strict=True)
+    ]
+    for box in itertools.product(*sides):
         yield from windows.slabs(box, limit) if windows.volume(box) > limit else (box,)
 
 

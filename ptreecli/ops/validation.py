@@ -14,6 +14,7 @@ from ptreecli.formats import runs
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.opening import check_step, examine, examine_step
+from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.ops.reading import Selection, Where
 from ptreecli.ops.verifying import non_finite, verify
 from ptreecli.storage.locate import locate
@@ -111,7 +112,7 @@ class _Validator(NamedTuple):
                 return Verdict(str(subject), _each_once(findings))
         leaves = checkpoint.leaves()
         arrays = [(path, leaf) for path, leaf in leaves if isinstance(leaf, ArrayLeaf)]
-        findings += find_faults(arrays, thorough=True)
+        findings += _faults(arrays, will_be_read=not checks.quick)
         damaged = {each.path for each in findings if each.severity == "error"} - {None}
         match, with_content = None, False
         if reference and wanted:
@@ -166,6 +167,19 @@ class _Validator(NamedTuple):
             yield f"{what} compared with {self.reference.location}"
         if checkpoint.unread_items:
             yield f"items of other kinds were not checked: {', '.join(checkpoint.unread_items)}"
+
+
+def _faults(arrays: Arrays, *, will_be_read: bool) -> list[Finding]:
+    """Where every chunk is in a shard, reading finds all that a look at the indexes would."""
+    later = {
+        path
+        for path, leaf in (arrays if will_be_read else ())
+        if isinstance(leaf, ChunkedArray) and leaf.complete and leaf.layout.shard
+    }
+    return [
+        *find_faults([array for array in arrays if array[0] not in later], thorough=True),
+        *find_faults([array for array in arrays if array[0] in later], thorough=False),
+    ]
 
 
 def _audit(checkpoint: Checkpoint) -> list[Finding]:

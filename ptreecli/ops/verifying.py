@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
 import hashlib
-import math
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ptreecli.arrays import windows
@@ -18,9 +18,9 @@ from ptreecli.engine.executor import Executor
 from ptreecli.engine.scan import cut, scan
 from ptreecli.engine.sources import Arrays
 from ptreecli.engine.tasks import TASK_BYTES
-from ptreecli.errors import DamageError
+from ptreecli.errors import DamageError, FormatError
 from ptreecli.findings import Finding
-from ptreecli.formats.codecs import Chunk, Decoder
+from ptreecli.formats.codecs import verify_chunk
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.scratch import Scratch
 from ptreecli.formats.writer import Advance, Part
@@ -119,6 +119,8 @@ def _parts(path: Path, leaf: ArrayLeaf) -> Iterator[Part]:
         return
     layout = leaf.layout
     for file_index in leaf.stored_files():
+        if ((leaf.origin / layout.key(file_index)).size() or 0) < layout.index_bytes:
+            continue  # The quick check has reported it.
         for chunks in windows.slabs(layout.chunks_of(file_index), TASK_BYTES // layout.chunk_bytes):
             edges = zip(chunks, layout.chunk, leaf.shape, strict=True)
             yield Part(path, leaf, tuple([(a * n, min(b * n, end)) for (a, b), n, end in edges]))
@@ -161,7 +163,8 @@ def _check(finite: bool, part: Part, scratch: Scratch, advance: Advance) -> _Tal
         try:
             # Reading the values would leave out the padding of a chunk at the array's edge.
             if window is None or windows.extents(window) != leaf.tile:
-                _decode(chunk, scratch, advance if window is None else lambda _: advance(0))
+                report = advance if window is None else lambda _: advance(0)
+                verify_chunk(chunk, scratch.reader(chunk.span.source), scratch.buffer, report)
         except DamageError as error:
             tally.faults.append(Finding.of(error))
             continue
@@ -170,21 +173,12 @@ def _check(finite: bool, part: Part, scratch: Scratch, advance: Advance) -> _Tal
     return tally
 
 
-def _decode(chunk: Chunk, scratch: Scratch, advance: Advance) -> None:
-    decoder, buffer = Decoder(chunk, scratch.reader(chunk.span.source)), scratch.buffer
-    for offset in range(0, chunk.size, len(buffer)):
-        piece = buffer[: chunk.size - offset]
-        decoder.read_into(offset, piece)
-        advance(len(piece))
-    decoder.finish()
-
-
 def _non_finite(path: Path, leaf: ArrayLeaf, tally: _Tally) -> list[Finding]:
     counts = {"NaN": tally.nans, "infinite": tally.infinities}
     if isinstance(leaf, ChunkedArray) and not leaf.complete and not tally.faults:
-        fill = complex(leaf.fill_value())
-        if not (math.isfinite(fill.real) and math.isfinite(fill.imag)):
-            counts["NaN" if fill != fill else "infinite"] += leaf.size - tally.seen
+        with suppress(FormatError):  # The quick check reports a fill value that is none.
+            if not cmath.isfinite(fill := complex(leaf.fill_value())):
+                counts["NaN" if cmath.isnan(fill) else "infinite"] += leaf.size - tally.seen
     if not any(counts.values()):
         return []
     found = " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)

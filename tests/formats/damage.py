@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import ptreecli as pt
 from ptreecli.cli.main import main
-from tests.support import FIXTURES, ORBAX, normal
+from tests.support import FIXTURES, normal
 
 TORCH = FIXTURES / "torch"
 
@@ -67,10 +67,13 @@ def flax_file(path):
     path.write_bytes(serialization.to_bytes(arrays()))
 
 
-def orbax_database(path):
-    import orbax.checkpoint as ocp
+def orbax(**options):
+    def save(path):
+        import orbax.checkpoint as ocp
 
-    ocp.PyTreeCheckpointer().save(path, tree())
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(path, tree())
+
+    return save
 
 
 def copied(source):
@@ -91,9 +94,9 @@ SAMPLES = {
     "ptree's zarr": ("ckpt", ours("zarr", "--chunk-size", "512")),
     "ptree's zarr, zstd": ("ckpt", ours("zarr", "--chunk-size", "512", "--compress", "zstd")),
     "ptree's ocdbt": ("ckpt", ours("ocdbt")),
-    "Orbax, OCDBT": ("ckpt", orbax_database),
-    "Orbax, plain zarr 2": ("ckpt", copied(ORBAX / "pytree_plain_zarr2")),
-    "Orbax, plain zarr 3": ("ckpt", copied(ORBAX / "pytree_plain_zarr3")),
+    "Orbax, OCDBT": ("ckpt", orbax()),
+    "Orbax, plain zarr 2": ("ckpt", orbax(use_ocdbt=False)),
+    "Orbax, plain zarr 3": ("ckpt", orbax(use_ocdbt=False, use_zarr3=True)),
     "Orbax, written by ptree": ("ckpt", ours("orbax")),
     "zarr 2": ("ckpt.zarr", lambda path: foreign_zarr(path, 2)),
     "zarr 3": ("ckpt.zarr", lambda path: foreign_zarr(path, 3)),

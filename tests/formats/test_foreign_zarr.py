@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numcodecs
 import numpy as np
@@ -163,6 +164,14 @@ def test_absent_chunks_read_as_the_fill_value(ptree, tmp_path, version, dtype, f
     assert finite or "holds 8 " in found[1]["message"]
 
 
+def test_a_bad_fill_value_matters_once_it_is_needed(ptree, tmp_path):
+    write(path := tmp_path / "a.zarr", 3)
+    document = json.loads((path / "zarr.json").read_text())
+    (path / "zarr.json").write_text(json.dumps(document | {"fill_value": "zero"}))
+    (path / "c/0/0/0").unlink()
+    assert codes(ptree, path, "--finite", status=1) == ["bad-metadata", "absent-chunks"]
+
+
 def test_padding_is_not_among_the_values(ptree, tmp_path):
     write(tmp_path / "a.zarr", 3, fill_value=np.nan)
     assert codes(ptree, tmp_path / "a.zarr", "--finite") == []
@@ -175,6 +184,20 @@ def test_a_huge_sparse_array_takes_as_long_as_its_files(ptree, tmp_path):
     last = path / "c/4095/4095"
     last.write_bytes(last.read_bytes()[:-2])
     assert codes(ptree, path, "--finite", status=1) == ["truncated", "absent-chunks"]
+
+
+@pytest.mark.parametrize(("shard", "code"), [(1, "absent-chunks"), (1 << 24, "truncated")])
+def test_no_memory_is_taken_on_the_word_of_a_shape(ptree, tmp_path, shard, code):
+    zarr.create_array(path := tmp_path / "a.zarr", data=np.ones(1), chunks=(1,), shards=(1,))
+    document = json.loads((path / "zarr.json").read_text()) | {"shape": [1 << 24]}
+    document["chunk_grid"]["configuration"]["chunk_shape"] = [shard]
+    (path / "zarr.json").write_text(json.dumps(document))
+    tracemalloc.start()
+    try:
+        assert codes(ptree, path, status=None) == [code]
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def hierarchy(path, version):

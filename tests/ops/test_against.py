@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import ptreecli as pt
 from ptreecli.tree.cursor import Case, Int
 from ptreecli.tree.nodes import Noted
-from tests.support import ORBAX, flip_bit, normal, saved
+from tests.support import ORBAX, copy_fixture, flip_bit, normal, saved
 
 FIXTURES = [
     *(p for p in ORBAX.iterdir() if p.is_dir() and p.name not in ("name_collision", "unfinished")),
@@ -104,6 +104,13 @@ def test_reports_and_container_kinds(lock, against, tmp_path):
     for number, change in enumerate([{"case": "dense"}, {"bits": 8}, {"kind": dict}]):
         ((code, _, _),) = against(saved(tmp_path / f"b{number}", tree(**change)), reference)
         assert code == "wrong-structure"
+
+
+def test_a_key_that_lost_its_type(lock, against, tmp_path):
+    file = copy_fixture("prng_keys", tmp_path) / "array_metadatas/process_0"
+    file.write_text(file.read_text().replace("random_key_impl", "random_key_imp_", 1))
+    ((code, _, message),) = against(tmp_path / "prng_keys", lock(ORBAX / "prng_keys"))
+    assert code == "wrong-dtype" and message.endswith("key)")
 
 
 def test_digests_apply_to_their_own_step(ptree, lock, against):

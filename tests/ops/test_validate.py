@@ -1,6 +1,7 @@
 """`ptree validate`: what it finds, and how it says so."""
 
 import json
+import os
 import shutil
 from xml.etree import ElementTree
 
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ptreecli.formats.codecs import Decoder
 from tests.support import ORBAX, copy_fixture, flip_bit, normal, saved
 
 UNHEALTHY = ("name_collision", "unfinished")
@@ -106,9 +106,11 @@ def test_every_bad_chunk_is_reported_once(findings, native, options):
 
 
 def test_quick_reads_no_values(findings, native, monkeypatch):
-    monkeypatch.delattr(Decoder, "read_into")
-    flip_bit(native / "a/c/0/0", 5)
+    sizes, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(read(*given)) or sizes[-1])
     assert findings(native, "--quick", status=0) == []
+    metadata = sum(file.stat().st_size for file in native.rglob("zarr.json"))
+    assert 0 < sum(sizes) < 2 * metadata + 1024
 
 
 def test_swapped_files(findings, native):

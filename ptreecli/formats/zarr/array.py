@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Hashable, Iterable, Iterator
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.bits import bits_of, normalise
+from ptreecli.arrays.bits import bits_of, bytes_of, normalise
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Shape, Window
-from ptreecli.errors import DamageError
+from ptreecli.errors import DamageError, PtreeError
 from ptreecli.findings import Finding
 from ptreecli.formats.codecs import CHECKSUM_BYTES, Chunk, check_blosc_header, crc32c
 from ptreecli.formats.documents import parsing
@@ -73,7 +74,10 @@ class ChunkedArray(ArrayLeaf):
         return [(self.origin, index) for index in windows.cells(window, self.layout.chunk)]
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
-        layout, strides = self.layout, _chunk_strides(self.layout.chunk, self.layout.order)
+        layout = self.layout
+        if out.shape == layout.chunk and self._fill_from_one_chunk(window, out, scratch):
+            return
+        strides = _chunk_strides(layout.chunk, layout.order)
         for index in windows.cells(window, layout.chunk):
             cell = windows.cell_window(index, layout.chunk, self.shape)
             part = windows.intersect(window, cell) or ()
@@ -87,6 +91,18 @@ class ChunkedArray(ArrayLeaf):
             normalise(target, self.element, big_endian=layout.big_endian)
             if all(stop == end for (_, stop), (_, end) in zip(part, cell, strict=True)):
                 scratch.release(chunk)
+
+    def _fill_from_one_chunk(self, window: Window, out: Array, scratch: Scratch) -> bool:
+        """The commonest read is of exactly one chunk, which is worth a short cut."""
+        layout, starts = self.layout, [start for start, _ in window]
+        if layout.order or not out.flags.c_contiguous or any(map(operator.mod, starts, out.shape)):
+            return False
+        chunk = self.chunk(tuple(map(operator.floordiv, starts, out.shape)), scratch)
+        if chunk is not None:
+            scratch.read_chunk(chunk, 0, bytes_of(out))
+            scratch.release(chunk)
+            normalise(out, self.element, big_endian=layout.big_endian)
+        return chunk is not None
 
     def scalar_bytes(self) -> bytes:
         with Scratch() as scratch:
@@ -106,7 +122,7 @@ class ChunkedArray(ArrayLeaf):
 
     def chunk(self, index: Index, scratch: Scratch) -> Chunk | None:
         """Where a chunk lies, or None where it was left out."""
-        layout = self.layout
+        layout, (grid, _, chunk_bytes) = self.layout, self._geometry
         if layout.shard is None:
             span, name = self.file(index), layout.key(index)
         else:
@@ -115,15 +131,15 @@ class ChunkedArray(ArrayLeaf):
             return None
         expected = None
         if self.checksums is not None:
-            place = windows.flat_index(index, layout.grid)
+            place = windows.flat_index(index, grid)
             (expected,) = struct.unpack_from("<I", self.checksums, place * CHECKSUM_BYTES)
-        return Chunk(span, layout.encoding, layout.chunk_bytes, name, expected)
+        return Chunk(span, layout.encoding, chunk_bytes, name, expected)
 
     def stored_files(self) -> Iterator[Index]:
         """The files that exist, in C order. This takes as long as they are many, however many
         the shape claims."""
         misses = 0
-        for file_index in windows.cells(windows.whole(self.shape), self.layout.file):
+        for file_index in self.layout.file_indices():
             if (self.origin / self.layout.key(file_index)).span():
                 yield file_index
             elif (misses := misses + 1) >= _MOST_MISSES:
@@ -144,6 +160,7 @@ class ChunkedArray(ArrayLeaf):
         if absent and self.complete:
             yield from self._lost_files(stored)
         elif absent:
+            yield from self._fill_faults() if thorough else ()
             yield Finding(
                 "warning",
                 "absent-chunks",
@@ -153,9 +170,15 @@ class ChunkedArray(ArrayLeaf):
                 hint="Compare it with a copy that you trust, if there is one.",
             )
 
+    def _fill_faults(self) -> Iterator[Finding]:
+        try:
+            self.fill_value()
+        except PtreeError as error:
+            yield Finding.of(error)._replace(code="bad-metadata", hint=FETCH_AGAIN)
+
     def _lost_files(self, stored: set[Index]) -> Iterator[Finding]:
         grid = windows.grid_shape(self.shape, self.layout.file)
-        every = windows.cells(windows.whole(self.shape), self.layout.file)
+        every = self.layout.file_indices()
         lost = itertools.islice((each for each in every if each not in stored), _MOST_NAMED)
         for key in map(self.layout.key, lost):
             yield Finding.of(self._lost(key, self.origin / key))
@@ -166,9 +189,10 @@ class ChunkedArray(ArrayLeaf):
     def _check_file(self, file_index: Index, scratch: Scratch, thorough: bool) -> int:
         """Raise on damage; return how many of the file's chunks were left out."""
         layout, held = self.layout, self.layout.chunks_of(file_index)
-        if layout.shard is not None and not thorough:
+        if layout.shard is not None:
             self._check_shard_length(file_index, (self.origin / layout.key(file_index)).require())
-            return 0
+            if not thorough:
+                return 0
         absent = 0
         for index in windows.cells(held, (1,) * len(held)):
             chunk = self.chunk(index, scratch)
@@ -190,16 +214,20 @@ class ChunkedArray(ArrayLeaf):
         elif last == "blosc":
             check_blosc_header(chunk, chunk.span.part(0, min(chunk.payload_length, 16)).read())
 
+    @functools.cached_property
+    def _geometry(self) -> tuple[Shape, Shape, int]:
+        """The layout works these out anew each time, and every chunk needs them."""
+        return self.layout.grid, self.layout.chunks_per_file, self.layout.chunk_bytes
+
     def _in_shard(self, index: Index, scratch: Scratch) -> tuple[Span | None, str]:
-        counts = self.layout.chunks_per_file
-        file_index = tuple([i // n for i, n in zip(index, counts, strict=True)])
-        place = windows.flat_index(
-            tuple([i % n for i, n in zip(index, counts, strict=True)]), counts
+        counts = self._geometry[1]
+        file_index = tuple(map(operator.floordiv, index, counts))
+        place = windows.flat_index(tuple(map(operator.mod, index, counts)), counts)
+        key, shard = scratch.remember(
+            (self.origin, file_index),
+            lambda: (self.layout.key(file_index), self._read_shard(file_index, scratch)),
         )
-        name = self.layout.key(file_index) + (f"#{place}" if math.prod(counts) > 1 else "")
-        shard = scratch.remember(
-            (self.origin, file_index), lambda: self._read_shard(file_index, scratch)
-        )
+        name = f"{key}#{place}" if math.prod(counts) > 1 else key
         if shard is None:
             return None, name
         span, table = shard
@@ -207,7 +235,7 @@ class ChunkedArray(ArrayLeaf):
         if entry != ABSENT_ENTRY:
             offset, length = struct.unpack("<QQ", entry)
             if offset + length > span.length:
-                shard_file = Chunk(span, self.layout.encoding, 0, self.layout.key(file_index))
+                shard_file = Chunk(span, self.layout.encoding, 0, key)
                 raise shard_file.damage("truncated", "is shorter than its index says")
             return Span(span.source, span.offset + offset, length), name
         if self.complete:

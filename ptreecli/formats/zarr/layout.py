@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ptreecli.arrays import windows
@@ -73,6 +74,13 @@ class Layout(NamedTuple):
 
     def key(self, file_index: tuple[int, ...]) -> str:
         return self.separator.join([*self.key_prefix, *map(str, file_index)]) or "0"
+
+    def file_indices(self) -> Iterator[tuple[int, ...]]:
+        """Of all files, in C order. `itertools.product` would allocate by the shape's claims."""
+        grid = windows.grid_shape(self.shape, self.file)
+        steps = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+        for place in range(math.prod(grid)):
+            yield tuple([place // step % extent for step, extent in zip(steps, grid, strict=True)])
 
     def file_index(self, key: str) -> tuple[int, ...] | None:
         """The inverse of `key`. None for a key that is no file of this array."""

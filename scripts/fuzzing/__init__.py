@@ -1,0 +1,1 @@
+"""Feeds ptree's parsers with altered files, until something other than its own errors comes out."""

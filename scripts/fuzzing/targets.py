@@ -1,0 +1,204 @@
+"""What is fuzzed: one file of a real checkpoint, with the rest left whole.
+
+Each target goes through all that a user's commands would: opening, validating, listing, and reading
+every array of a modest size.
+"""
+
+import json
+import random
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ptreecli.engine.executor import Executor
+from ptreecli.errors import PtreeError
+from ptreecli.formats.leaf import arrays_of
+from ptreecli.formats.native import nodes
+from ptreecli.formats.scratch import Scratch
+from ptreecli.ops.digest import digests
+from ptreecli.ops.listing import listing
+from ptreecli.ops.reading import open_checkpoint
+from ptreecli.ops.validation import Checks, validate
+from tests.formats import damage
+from tests.support import ORBAX
+
+_MOST_BYTES = 1 << 16
+_ODD_VALUES = [None, True, -1, 0, 1, 3, 1 << 31, 1 << 70, 0.5, "", "0", "..", "\ud800", [], {}]
+
+
+class InThisThread(Executor):
+    """Coverage is gathered, and a hang is interrupted, only in the main thread."""
+
+    def run(self, tasks, *_):
+        results = []
+        for task in tasks:
+            with Scratch(self.allowance) as scratch:
+                results.append(task.run(scratch, lambda count: None))
+        return results
+
+
+def resealed(data):
+    """A native root with its checksum made right again, so that the parser sees the rest."""
+    try:
+        document = json.loads(data)
+        manifest = document["attributes"]["ptree"]
+        manifest["checksum"] = nodes.checksum(manifest)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return data
+    return json.dumps(document).encode()
+
+
+class Target(NamedTuple):
+    """`sample` is one of the damage tests', a fixture, or a function that makes a checkpoint."""
+
+    sample: str | Path | Callable
+    pattern: str = ""  # Of the file within it; the largest match is taken.
+    prepare: Callable[[bytes], bytes] = bytes
+    is_lock_file: bool = False
+
+
+def zarr_array(version, **options):
+    def make(path):
+        import zarr
+
+        data = damage.arrays()["a"]
+        zarr.create_array(path, data=data, chunks=(3, 4), zarr_format=version, **options)
+
+    return make
+
+
+def filtered_zarr(path):
+    import numcodecs
+
+    filters = [numcodecs.Delta("<f4"), numcodecs.Shuffle(4)]
+    zarr_array(2, filters=filters, compressors=numcodecs.Blosc(), order="F")(path)
+
+
+def unchecked_shards(path):
+    from zarr import codecs
+
+    sharding = codecs.ShardingCodec(chunk_shape=(3, 2), index_codecs=[codecs.BytesCodec()])
+    zarr_array(3, serializer=sharding, compressors=None)(path)
+
+
+def consolidated(version):
+    def make(path):
+        import zarr
+
+        damage.foreign_zarr(path, version)
+        zarr.consolidate_metadata(path)
+
+    return make
+
+
+TARGETS = {
+    "native": Target("ptree's zarr", "zarr.json", resealed),
+    "ocdbt": Target("ptree's ocdbt", "d/*"),
+    "safetensors": Target("safetensors"),
+    "safetensors-walk": Target(damage.ours("safetensors"), "*.safetensors"),
+    "safetensors-index": Target("safetensors, sharded", "*.index.json"),
+    "msgpack": Target(ORBAX / "flax_types.msgpack"),
+    "msgpack-chunked": Target(ORBAX / "flax_chunked.msgpack"),
+    "orbax-tree": Target("Orbax, written by ptree", "_METADATA"),
+    "orbax-step": Target(ORBAX / "composite", "_CHECKPOINT_METADATA"),
+    "orbax-strings": Target("Orbax, written by ptree", "_strings.json"),
+    "orbax-sharding": Target(ORBAX / "sharded_8dev", "_sharding"),
+    "orbax-keys": Target(ORBAX / "prng_keys", "array_metadatas/*"),
+    "orbax-msgpack": Target(ORBAX / "legacy_0_2_3", "checkpoint"),
+    "orbax-array": Target(ORBAX / "pytree_plain_zarr3", "step/zarr.json"),
+    "zarr2": Target(filtered_zarr, ".zarray"),
+    "zarr3": Target(zarr_array(3, shards=(6, 4)), "zarr.json"),
+    "zarr2-consolidated": Target(consolidated(2), ".zmetadata"),
+    "zarr3-consolidated": Target(consolidated(3), "zarr.json"),
+    "shard-index": Target(unchecked_shards, "c/0/0"),
+    "zstd": Target(zarr_array(3), "c/0/0"),
+    "blosc": Target(filtered_zarr, "0.0"),
+    "torch": Target(damage.TORCH / "training.pt"),
+    "torch-legacy": Target(damage.TORCH / "views-legacy.pth"),
+    "torch-dcp": Target("PyTorch DCP", ".metadata"),
+    "npz": Target(damage.ours("npz")),
+    "npy": Target("npy"),
+    "lock-file": Target("ptree's zarr", is_lock_file=True),
+}
+
+
+class Trial:
+    """Call it with bytes. It raises whatever ptree raised, unless that is one of its own errors."""
+
+    def __init__(self, name, folder):
+        self._target = target = TARGETS[name]
+        if isinstance(target.sample, str):
+            self._path = damage.make(target.sample, folder)
+        elif isinstance(target.sample, Path):
+            copy = shutil.copytree if target.sample.is_dir() else shutil.copy
+            self._path = Path(copy(target.sample, folder / target.sample.name))
+        else:
+            self._path = folder / "ckpt"
+            with warnings.catch_warnings(action="ignore"):
+                target.sample(self._path)
+        files = self._path.glob(target.pattern) if target.pattern else [self._path]
+        self._file = max(files, key=lambda file: file.stat().st_size)
+        if target.is_lock_file:
+            self._file = folder / "lock.json"
+            checkpoint = open_checkpoint(self._path)
+            hashes = digests(checkpoint.tree, InThisThread()).items()
+            document = listing(checkpoint, {path: {"sha256": each} for path, each in hashes})
+            self._file.write_text(json.dumps(document))
+        self.seed = self._file.read_bytes()
+
+    def __call__(self, data):
+        """Whether the checkpoint passed."""
+        self._file.write_bytes(self._target.prepare(data))
+        against = self._file if self._target.is_lock_file else None
+        passed = False
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                verdicts = validate([self._path], Checks(False, True, against), InThisThread())
+                passed = not any(f.code != "non-finite" for v in verdicts for f in v.failures())
+                json.dumps([[f.summary, f.to_json()] for v in verdicts for f in v.findings])
+                checkpoint = open_checkpoint(self._path)
+                json.dumps(listing(checkpoint, {}))
+                for _, leaf in arrays_of(checkpoint.tree):
+                    if leaf.nbytes <= _MOST_BYTES:
+                        leaf.read()
+            except PtreeError as error:
+                assert not passed, f"validation passed, and reading failed: {error}"
+        return passed
+
+
+def mutated(data, chance: random.Random):
+    """`data` with a few bytes changed or, if it holds JSON, with one value changed."""
+    start = 8 if data[4:9] == b"\0\0\0\0{" else 0  # The length of a safetensors header.
+    end = 8 + int.from_bytes(data[:8], "little") if start else len(data)
+    if chance.random() < 0.7:
+        try:
+            text = json.dumps(_with_odd_value(json.loads(data[start:end]), chance)).encode()
+            return len(text).to_bytes(8, "little")[:start] + text + data[end:]
+        except (ValueError, RecursionError):
+            pass
+    changed = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 4])):
+        at, length = chance.randrange(len(changed) + 1), chance.choice([1, 1, 1, 2, 8])
+        fresh = chance.choice([chance.randbytes(length), b"\xff" * length, bytes(length)])
+        changed[at : at + length] = fresh if chance.random() < 0.8 else fresh * chance.randrange(3)
+    return bytes(changed)
+
+
+def _with_odd_value(document, chance):
+    holder, slots = [document], []
+    pending = [holder]
+    for node in pending:
+        keys = list(node) if isinstance(node, dict) else range(len(node))
+        slots += [(node, key) for key in keys]
+        pending += [node[key] for key in keys if isinstance(node[key], dict | list)]
+    (node, key), (other, other_key) = chance.choice(slots), chance.choice(slots)
+    if isinstance(node[key], str) and node[key].startswith("{"):  # JSON within JSON.
+        node[key] = json.dumps(_with_odd_value(json.loads(node[key]), chance))
+    elif node is not holder and chance.random() < 0.15:
+        del node[key]
+    else:
+        odd = chance.choice([*_ODD_VALUES, *[other[other_key]] * 5, [node[key]]])
+        node[key] = json.loads(json.dumps(odd))
+    return holder[0]
