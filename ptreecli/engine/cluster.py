@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from ptreecli.errors import MissingExtraError, PtreeWarning, StorageError
 from ptreecli.formats.writer import Advance
 
 _CONNECT_SECONDS = 5
+MOST_BUNDLES = 8192  # Each costs the scheduler milliseconds, so more tasks than this share them.
 _SAME_PTREE = "The scheduler and every worker need the same version of ptree as this machine."
 
 
@@ -33,7 +34,8 @@ class DaskExecutor(Executor):
             import distributed
         except ImportError:
             raise MissingExtraError.of("dask", "running on a cluster") from None
-        self._client, self._dask = client, distributed
+        self._client = client
+        self._dask: Any = distributed
 
     def _completed(
         self, tasks: Sequence[Task], spill_folder: str | None, report: Advance
@@ -43,24 +45,25 @@ class DaskExecutor(Executor):
         token, warned = uuid.uuid4().hex, set[str]()
         limits = worker.Limits(self.budget, self.jobs, self.allowance)
         with self._connected() as client:
-            futures: dict[Any, int] = {}
+            futures: dict[Any, list[int]] = {}
             try:
                 shipment = self._ship(client, token, worker.pack(tasks))
                 # Dask starts them in this order. The largest go first, as on local threads.
                 places = sorted(range(len(tasks)), key=lambda place: -tasks[place].size)
-                keys = [f"ptree-{token}-{rank:09}" for rank in range(len(places))]
+                bundles = [places[n::MOST_BUNDLES] for n in range(min(len(places), MOST_BUNDLES))]
+                keys = [f"ptree-{token}-{rank:05}" for rank in range(len(bundles))]
                 shared = {"shipment": shipment, "limits": limits, "folder": spill_folder}
-                submitted = client.map(worker.run, places, key=keys, **shared)
-                futures.update(zip(submitted, places, strict=True))
+                submitted = client.map(worker.run, bundles, key=keys, **shared)
+                futures.update(zip(submitted, bundles, strict=True))
                 del submitted  # Dask would run a task again to replace a result that we hold.
-                for future, (result, messages) in self._results(client, futures):
-                    place = futures.pop(future)
+                for future, (results, messages) in self._results(client, futures):
+                    bundle = futures.pop(future)
                     future.release()
                     for message in sorted(set(messages) - warned):
                         warnings.warn(message, PtreeWarning, stacklevel=1)
                     warned.update(messages)
-                    report(tasks[place].size)
-                    yield place, result
+                    report(sum(tasks[place].size for place in bundle))
+                    yield from zip(bundle, results, strict=True)
             finally:
                 # Also after success, since a task may be running for a second time.
                 with suppress(Exception):
@@ -83,7 +86,7 @@ class DaskExecutor(Executor):
             client.replicate([shipment])
         return shipment
 
-    def _results(self, client: Any, futures: dict[Any, int]) -> Iterator[tuple[Any, Any]]:
+    def _results(self, client: Any, futures: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         arriving = self._dask.as_completed(futures, loop=client.loop)
         with self._explained():
             for batch in arriving.batches():
@@ -102,7 +105,7 @@ class DaskExecutor(Executor):
         except self._dask.KilledWorker:
             hint = "See the workers' logs. If they ran out of memory, lower --max-memory."
             raise StorageError("several workers died while running one task", hint=hint) from None
-        except (CancelledError, self._dask.comm.CommClosedError):
+        except (CancelledError, OSError):
             raise StorageError("the scheduler was lost, or it cancelled the job") from None
         except (ImportError, RuntimeError) as error:
             if isinstance(error, MissingExtraError):
@@ -122,7 +125,7 @@ class DaskExecutor(Executor):
             raise StorageError("no such scheduler file", file=address, hint=hint)
         where = {"scheduler_file" if is_file else "address": address}
         try:
-            client = self._dask.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+            client = self._dask.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError):
             raise StorageError("cannot reach the scheduler", file=address, hint=hint) from None
         with client:

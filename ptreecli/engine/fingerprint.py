@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
 import types
 from collections.abc import Iterable
 from typing import Any
 
-from ptreecli import __version__
 from ptreecli.storage.local import LocalStore
 from ptreecli.storage.mounted import MountedStore
 from ptreecli.storage.store import Location, Store
+
+# Looked up, since to import the package is to depend on all that it exports.
+VERSION: str = importlib.import_module("ptreecli").__version__
 
 _PLAIN = frozenset({int, float, complex, str, bool, type(None)})
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -24,7 +27,7 @@ def fingerprint(steps: object, inputs: Iterable[Store]) -> str:
         for store in inputs
         for key, stamp in store.seen.items()
     )
-    return _digest(repr([__version__, stamps, _Describer().describe(steps)]).encode())
+    return _digest(repr([VERSION, stamps, _Describer().describe(steps)]).encode())
 
 
 def _name(store: Store, key: str) -> str:

@@ -21,6 +21,7 @@ from ptreecli.storage.store import Location, Store
 from ptreecli.units import MiB, format_size
 
 JOURNAL_FROM = 64 * MiB  # A smaller local job is done again as quickly as it is resumed.
+_MOST_HELD = 16 * MiB
 
 
 class Job(NamedTuple):
@@ -41,6 +42,8 @@ def run_job(job: Job, executor: Executor) -> Estimate:
     inputs = [*job.inputs, *sources.origins(arrays)]
     check_apart(job.target, inputs)
     staging = job.target.store.stage(job.target.key)
+    if job.target.store.remote:  # There, the staged copy of a cut-off run opens as a checkpoint.
+        check_apart(staging.output, inputs)
     writer = _writer_of(job, executor)
     sources.check_sources(arrays, executor.budget)
     plan = Plan(writer, executor, job.target)
@@ -80,8 +83,8 @@ def _build(job: Job, plan: Plan, staging: Staging, executor: Executor, inputs: s
     writer, ledger = plan.writer, Ledger(plan, staging)
     replaces = _replaced(job, staging)
     staging.choose_output(is_folder=writer.is_folder, replacing=replaces is not None)
-    # Without inputs, the arrays are in memory, and gone with this process.
-    if job.resume or (job.inputs and (executor.remote or sum(plan.sizes) >= JOURNAL_FROM)):
+    is_slow = executor.remote or sum(plan.sizes) >= JOURNAL_FROM
+    if job.resume or (is_slow and inputs and (job.inputs or not _is_in_memory(job.tree))):
         ledger.keep_journal(inputs)
     if job.resume:
         ledger.recall(job.target)
@@ -108,6 +111,12 @@ def _build(job: Job, plan: Plan, staging: Staging, executor: Executor, inputs: s
         raise
     staging.commit(replaces, list(finishing.written or ()))
     return resumed
+
+
+def _is_in_memory(tree: Any) -> bool:
+    """Whether so much of it is held that recognising the job again would slow it down."""
+    stored = (source for _, leaf in arrays_of(tree) for source in leaf.sources())
+    return sum(each.nbytes for each in stored if each.origin is None) > _MOST_HELD
 
 
 def _replaced(job: Job, staging: Staging) -> Callable[[str], bool] | None:

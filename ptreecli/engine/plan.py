@@ -41,7 +41,7 @@ class Plan:
         self.sizes = [sum([part.size for part in step.parts]) for _, step in writer.steps]
         self.writes = [step.writes for _, step in writer.steps]
         pieces = [
-            Piece(size, step.pins(executor.block), session)
+            Piece(size, step.pins(executor.block), session, bool(session.batch))
             for size, (session, step) in zip(self.sizes, writer.steps, strict=True)
         ]
         self._groups = group(pieces, remote=executor.remote)

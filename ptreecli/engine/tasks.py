@@ -12,6 +12,7 @@ from ptreecli.units import MiB
 TASK_BYTES = 16 * MiB
 _MOST_PIECES = 512
 _MOST_REMOTE_PIECES = 4  # Each costs a round trip, so they are better spread over threads.
+_MOST_REMOTE_BATCHED = 64  # The commit of a batch costs several.
 
 
 class Task(NamedTuple):
@@ -28,6 +29,7 @@ class Piece(NamedTuple):
     size: int
     pins: Iterable[Hashable] = ()
     kind: Hashable = None
+    is_batched: bool = False
 
 
 def group(pieces: Sequence[Piece], *, remote: bool = False) -> list[list[int]]:
@@ -51,11 +53,13 @@ def group(pieces: Sequence[Piece], *, remote: bool = False) -> list[list[int]]:
     for place in range(len(pieces)):
         bound.setdefault(leader(place), []).append(place)
 
-    most = _MOST_REMOTE_PIECES if remote else _MOST_PIECES
     groups: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for places in bound.values():
         kind, size = pieces[places[0]].kind, sum(pieces[place].size for place in places)
+        most = _MOST_PIECES
+        if remote:
+            most = _MOST_REMOTE_BATCHED if pieces[places[0]].is_batched else _MOST_REMOTE_PIECES
         members, filled = filling.get(kind, ([], 0))
         if not members or filled + size > TASK_BYTES or len(members) >= most:
             groups.append(members := [])

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from ptreecli import __version__
+from ptreecli.engine.fingerprint import VERSION
 from ptreecli.engine.tasks import Task
 from ptreecli.errors import PtreeWarning, StorageError
 from ptreecli.formats.scratch import Scratch
@@ -40,7 +40,7 @@ class Limits(NamedTuple):
 def pack(tasks: Sequence[Task]) -> bytes:
     import cloudpickle
 
-    return __version__.encode() + b"\n" + zlib.compress(cloudpickle.dumps(list(tasks)), 1)
+    return VERSION.encode() + b"\n" + zlib.compress(cloudpickle.dumps(list(tasks)), 1)
 
 
 class Shipment:
@@ -55,17 +55,17 @@ class Shipment:
     @functools.cached_property
     def tasks(self) -> list[Task]:
         version, _, data = self._packed.partition(b"\n")
-        if version.decode() != __version__:
-            message = f"a worker has ptree {__version__}, and this is {version.decode()}"
+        if version.decode() != VERSION:
+            message = f"a worker has ptree {VERSION}, and this is {version.decode()}"
             raise StorageError(message, hint="Install the same version everywhere.")
         tasks: list[Task] = pickle.loads(zlib.decompress(data))
         return tasks
 
 
 def run(
-    place: int, *, shipment: Shipment, limits: Limits, folder: str | None
-) -> tuple[Any, list[str]]:
-    """A task's result, and the warnings since the last task ended. `folder` is the client's."""
+    places: list[int], *, shipment: Shipment, limits: Limits, folder: str | None
+) -> tuple[list[Any], list[str]]:
+    """The results of some tasks, and the warnings meanwhile. `folder` is the client's."""
     token = shipment.token
 
     def advance(count: int) -> None:
@@ -76,14 +76,16 @@ def run(
         hint = "Write to a bucket, or to a file system that all workers share."
         raise StorageError("a worker cannot see this folder", file=folder, hint=hint)
     with _changed:
-        task = shipment.tasks[place]
-    with _turn(token, limits.allowance + task.overhead, limits):
-        advance(0)
-        with Scratch(limits.allowance, folder) as scratch:
-            result = task.run(scratch, advance)
+        tasks = [shipment.tasks[place] for place in places]
+    results = []
+    with _turn(token, limits.allowance + max(task.overhead for task in tasks), limits):
+        for task in tasks:
+            advance(0)
+            with Scratch(limits.allowance, folder) as scratch:
+                results.append(task.run(scratch, advance))
         with _changed:
             caught = [_caught.pop() for _ in range(len(_caught))]
-    return result, [str(each.message) for each in caught if each.category is PtreeWarning]
+    return results, [str(each.message) for each in caught if each.category is PtreeWarning]
 
 
 def call_off(token: str) -> None:

@@ -30,7 +30,7 @@ class GoogleService(Service):
         unsigned = is_set("GS_NO_SIGN_REQUEST") or (endpoint != _ENDPOINT and not named)
         self._credentials = None if unsigned else _default_credentials(must_exist=bool(named))
         self.anonymous, self._refreshing = self._credentials is None, threading.Lock()
-        config = self._config(signed=False, s3={"addressing_style": "path"})
+        config = self._config(signed=False, addressing_style="path")
         client = session.create_client("s3", "auto", endpoint_url=endpoint, config=config)
         client.meta.events.register("before-send.s3", self._translate)
         return client

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
 import re
@@ -38,6 +37,7 @@ _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_
 _SETTINGS = ("AWS_", "GOOGLE_", "GS_", "STORAGE_EMULATOR_HOST")
 
 _connecting = threading.Lock()
+_services: dict[object, Service] = {}
 
 
 class RequestError(StorageError):
@@ -62,8 +62,11 @@ class Service:
     def shared(cls, endpoint: str | None) -> Service:
         """One for each set of settings, since a client is slow to make and keeps connections."""
         settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+        key = (cls.scheme, endpoint, *settings)
         with _connecting:
-            return _service(cls, endpoint, tuple(settings))
+            if key not in _services:
+                _services[key] = cls(endpoint)
+            return _services[key]
 
     def __init__(self, endpoint: str | None) -> None:
         try:
@@ -83,6 +86,7 @@ class Service:
             message = f"the settings for {self.scheme}:// are wrong: {_scrubbed(error)}"
             raise StorageError(message) from None
         self.client.meta.events.register("before-sign.s3", _do_not_wait_for_continue)
+        _parse_less(self.client)
 
     @property
     def custom_endpoint(self) -> str | None:
@@ -96,7 +100,7 @@ class Service:
         config = self._config(signed=not self.anonymous)
         return session.create_client("s3", region, endpoint_url=endpoint, config=config)
 
-    def _config(self, *, signed: bool, **more: Any) -> Any:
+    def _config(self, *, signed: bool, **s3: Any) -> Any:
         from botocore import UNSIGNED
         from botocore.config import Config
 
@@ -110,7 +114,7 @@ class Service:
             # Many servers lack the newer checksums. Uploads carry Content-MD5 instead.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
-            **more,
+            s3={"payload_signing_enabled": False, **s3},
         )
 
     def attempt(self, action: str, file: object, request: Callable[[], Answer]) -> Answer:
@@ -164,11 +168,6 @@ class Service:
         return RequestError(f"{message} ({reason:.200})", file=file, hint=self.endpoint_hint)
 
 
-@functools.lru_cache(maxsize=8)
-def _service(kind: type[Service], endpoint: str | None, settings: object) -> Service:
-    return kind(endpoint)
-
-
 def _scrubbed(text: object) -> str:
     """`text` without keys, tokens, or passwords in URLs."""
     shown = re.sub(r"//[^/\s]*@", "//", str(text))
@@ -187,6 +186,14 @@ def _parse_time(text: str) -> datetime:
 
         parsed: datetime = parse_timestamp(text)
         return parsed
+
+
+def _parse_less(client: Any) -> None:
+    """botocore looks for some fifty fields in each answer, which is a fifth of a request's work."""
+    for operation in ("GetObject", "PutObject"):
+        fields = client.meta.service_model.operation_model(operation).output_shape.members
+        for name in fields.keys() - {"Body", "ETag", "ContentLength"}:
+            del fields[name]
 
 
 def _do_not_wait_for_continue(request: Any, **_: object) -> None:

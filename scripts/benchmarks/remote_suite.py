@@ -15,7 +15,8 @@ ARRAYS, ARRAY_BYTES = 1000, 64 << 10
 
 
 def run(bench):
-    planning(bench)
+    planning(bench, "zarr, a file for each", terabyte(bench))
+    planning(bench, "native zarr", native_terabyte(bench))
     scheduling(bench)
     if not shutil.which("minio"):
         bench.row("buckets", "not measured: `minio` is not on the PATH", "", False)
@@ -142,8 +143,32 @@ def terabyte(bench):
     return root
 
 
-def planning(bench):
-    source = terabyte(bench)
+def native_terabyte(bench):
+    """The same arrays and chunks, in shards of holes."""
+    import ptreecli as pt
+    from ptreecli.formats.checkpoint import Extras
+    from ptreecli.formats.native.writer import ZarrWriter
+    from ptreecli.formats.writer import WriteOptions
+    from ptreecli.storage.locate import locate
+
+    root = bench.folder / "terabyte-native.zarr"
+    if (root / "zarr.json").exists():
+        return root
+    options = WriteOptions(512 * MiB, chunk_size=500 * 5000 * 4)
+    writer, results = ZarrWriter(pt.open(terabyte(bench)).tree, Extras(), options), []
+    for _, step in writer.steps:
+        for part in step.parts:
+            start, stop = part.window[0]
+            file = root / str(part.path) / f"c/{start // step._layout.file[0]}/0"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("wb") as opened:
+                opened.truncate(step.writes)
+            results.append((step.writes, [0] * ((stop - start) // 500)))
+    writer.finish(locate(root), results)
+    return root
+
+
+def planning(bench, kind, source):
     # No disk here has a terabyte free, and that refusal comes after all of the planning.
     plan = f"{PTREE} convert {source} {bench.folder}/planned.zarr --dry-run 2>&1"
     commands = {
@@ -151,7 +176,7 @@ def planning(bench):
         "inspect": [PTREE, "inspect", source],
     }
     costs = bench.race(commands, runs=min(bench.runs, 3))
-    job = "plan 1 TB in 100,000 chunks"
+    job = f"plan 1 TB in 100,000 chunks: {kind}"
     bench.at_most(job, costs["plan"], costs["inspect"], "inspect", 10)
     bench.within(job, costs["plan"], 500 * MiB)
 

@@ -48,7 +48,11 @@ def source(tmp_path):
     return saved(tmp_path / "in.zarr", TREE)
 
 
-def test_the_output_is_that_of_local_threads(ptree, on_cluster, source, tmp_path):
+@pytest.mark.parametrize("bundles", [5, 100])
+def test_the_output_is_that_of_local_threads(
+    ptree, on_cluster, source, tmp_path, monkeypatch, bundles
+):
+    monkeypatch.setattr(cluster, "MOST_BUNDLES", bundles)
     other = saved(tmp_path / "other.ocdbt", {"more": normal((99, 99))})
     command = ("merge", source, other, ORBAX / "v1_state", "--cast", "w1*=bf16", "-o")
     ptree(*command, tmp_path / "here.zarr")
@@ -66,6 +70,25 @@ def test_orbax_and_shards(ptree, on_cluster, source, tmp_path):
     shards = [safetensors.numpy.load_file(f) for f in tmp_path.glob("shards/*.safetensors")]
     assert len(shards) == 3
     assert_same({name: array for shard in shards for name, array in shard.items()}, TREE)
+
+
+def test_the_library_takes_a_client(on_cluster, client, source, tmp_path):
+    pt.save(tmp_path / "out.zarr", pt.open(source).tree, client=client)
+    assert snapshot(tmp_path / "out.zarr") == snapshot(source)
+
+
+def test_a_file_that_the_client_cannot_see_stops_the_commit(on_cluster, client, source, tmp_path):
+    executor = make_executor(client=client)
+    run = executor.run
+
+    def run_and_lose(*arguments):
+        run(*arguments)
+        (tmp_path / ".out.zarr.ptree-tmp/new/w03/c/0/0").unlink()
+
+    executor.run = run_and_lose
+    with pytest.raises(StorageError, match="missing or short here"):
+        write(pt.open(source).tree, Extras(), Output(tmp_path / "out.zarr"), executor)
+    assert not (tmp_path / "out.zarr").exists()
 
 
 def test_the_rest_is_refused(ptree, on_cluster, source, tmp_path):

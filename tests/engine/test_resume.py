@@ -169,6 +169,16 @@ def test_other_options_are_refused(ptree, work, source, tmp_path, first, second)
     assert ptree(*command, *first, "--resume", "--json").json["plan"]["resumed"]
 
 
+def test_the_library_resumes_a_save_of_lazy_arrays(work, source, tmp_path):
+    work.limit = 12 * EACH
+    options = {"max_memory": "8MiB"}  # One thread.
+    with pytest.raises(KeyboardInterrupt):
+        pt.save(tmp_path / "out.zarr", pt.open(source).tree, **options)
+    pt.save(tmp_path / "out.zarr", pt.open(source).tree, resume=True, **options)
+    assert work.written == 12 * EACH
+    assert_same(pt.load(tmp_path / "out.zarr"), TREE)
+
+
 def test_a_changed_input_is_refused(ptree, interrupt, source, tmp_path):
     interrupt("convert", source, tmp_path / "out.zarr")
     flip_bit(source, 99_999)

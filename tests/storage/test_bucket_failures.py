@@ -148,6 +148,11 @@ def test_force_is_cut_off_at_each_change(ptree, bucket, tmp_path, name):
     assert not [key for key in left if "gone" in key or "ptree-" in key]
 
 
+def test_the_staged_copy_is_not_cleared_while_it_is_an_input(ptree, bucket):
+    pt.save(staged := bucket / ".out.zarr.ptree-new", NEW)
+    assert "never changes an input" in ptree("convert", staged, bucket / "out.zarr", status=2).err
+
+
 def test_force_turns_a_file_into_a_folder_and_back(bucket):
     url = bucket / "out.safetensors"
     for tree, format in [(OLD, "safetensors"), (NEW, "zarr"), (OLD, "safetensors")]:

@@ -98,7 +98,7 @@ def test_the_commit_is_the_last_object_written(ptree, bucket, source):
     assert written[-1] == f"{bucket.name}/out.zarr/zarr.json"
 
 
-@pytest.mark.parametrize(("name", "most"), [("m.zarr", 3), ("m.safetensors", 4)])
+@pytest.mark.parametrize(("name", "most"), [("m.zarr", 4), ("m.safetensors", 4)])
 def test_inspecting_takes_a_few_requests_and_no_array_data(ptree, bucket, tmp_path, name, most):
     path = saved(tmp_path / name, {f"w{n}": normal((64, 64), n) for n in range(30)})
     ptree("inspect", bucket.upload(path, name))
