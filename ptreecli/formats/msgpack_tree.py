@@ -6,11 +6,8 @@ stay in the file until they are read.
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 import struct
-from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -21,6 +18,7 @@ from ptreecli.formats.documents import parsing
 from ptreecli.formats.limits import MAX_HEADER_BYTES, MAX_LEAVES, check_limit, checked_shape
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.raw import RawArray
+from ptreecli.storage.spans import Joined
 from ptreecli.storage.store import Location, Reader, Span, trailing
 from ptreecli.tree.nodes import Names, Opaque
 from ptreecli.tree.paths import MAX_DEPTH
@@ -160,7 +158,7 @@ class _Scanner:
             [members[name][str(place)] for place in range(len(members[name]))]
             for name in ("shape", "chunks")
         )
-        joined, element = _Joined([piece.span for piece in pieces]), pieces[0].element
+        joined, element = Joined(tuple([piece.span for piece in pieces])), pieces[0].element
         array = RawArray(self._file, joined.span(), element, checked_shape(shape, self._file))
         if array.nbytes != joined.size() or any(piece.element != element for piece in pieces):
             raise ValueError("the pieces of an array do not fit its shape")
@@ -178,36 +176,3 @@ class _Scanner:
             self._reader.read_into(part.offset, memoryview(self._buffer))
         self.position += count
         return bytes(self._buffer[at : at + count])
-
-
-class _Joined:
-    """Spans of one file, end to end. It is a source; `open` gives a copy that is a reader."""
-
-    def __init__(self, spans: Sequence[Span], reader: Reader | None = None) -> None:
-        self._spans, self._reader = spans, reader
-        self._starts = [0, *itertools.accumulate(span.length for span in spans)]
-
-    def __str__(self) -> str:
-        return str(self._spans[0].source)
-
-    def size(self) -> int:
-        return self._starts[-1]
-
-    def span(self) -> Span:
-        return Span(self, 0, self.size())
-
-    def open(self) -> _Joined:
-        return _Joined(self._spans, self._spans[0].source.open())
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        assert self._reader is not None
-        while len(buffer):
-            place = bisect.bisect_right(self._starts, offset) - 1
-            span, within = self._spans[place], offset - self._starts[place]
-            count = min(len(buffer), span.length - within)
-            self._reader.read_into(span.offset + within, buffer[:count])
-            buffer, offset = buffer[count:], offset + count
-
-    def close(self) -> None:
-        if self._reader is not None:
-            self._reader.close()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+import warnings
 
 import numcodecs
 import numpy as np
@@ -45,6 +46,7 @@ V2 = {
     "fletcher32": {"filters": [numcodecs.Fletcher32(), numcodecs.Adler32()]},
     "jenkins": {"compressors": numcodecs.JenkinsLookup3(initval=5)},
 }
+warnings.filterwarnings("ignore", "Numcodecs codecs are not in")  # Made as this is imported.
 INNER = {"chunk_shape": (3, 2, 2)}
 V3 = {
     "default": {},

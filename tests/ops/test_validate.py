@@ -73,6 +73,16 @@ def test_each_step_of_a_run_gets_a_verdict(ptree, findings, tmp_path):
     assert "0, 9, 10" in ptree("validate", run, "--step", 4, status=2).err
 
 
+def test_signs_of_work_half_done_are_warnings(findings, tmp_path):
+    folder = copy_fixture("composite", tmp_path)
+    (folder / "commit_success.txt").unlink()
+    edit_json(
+        folder / "_CHECKPOINT_METADATA", lambda step: step.update(commit_timestamp_nsecs=None)
+    )
+    (folder / "_CHECKPOINT_DELETION").write_text("{}")
+    assert codes(findings(folder, status=0)) == ["unfinished"] * 2
+
+
 def test_what_is_not_damage_exits_with_2(ptree, native, tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
     ptree("validate", native, tmp_path / "nothing", status=2)

@@ -10,6 +10,7 @@ STRINGS = "_strings.json"
 SHARDINGS = "_sharding"
 ARRAY_METADATA = "array_metadatas"
 MSGPACK = "checkpoint"
+DELETION_RECORD = "_CHECKPOINT_DELETION"
 COMMIT_MARKER = "commit_success.txt"
 V1_MARKER = "orbax.checkpoint"
 OWN_FILES = (TREE_METADATA, STEP_METADATA, STRINGS, SHARDINGS, MSGPACK, COMMIT_MARKER, V1_MARKER)

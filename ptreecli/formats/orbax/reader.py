@@ -27,6 +27,11 @@ def read(probe: Probe) -> Checkpoint:
         with checkpoint.noting_faults():
             step = read_object(probe.location / files.STEP_METADATA)
         _check_commit(checkpoint, probe, step)
+    if probe.holds(files.DELETION_RECORD):
+        message = "Orbax began to delete an item of this step, and has not finished"
+        hint = "Run that deletion again to finish it."
+        file = str(probe.location / files.DELETION_RECORD)
+        checkpoint.findings.append(Finding("warning", "unfinished", message, file, hint=hint))
     custom = step.get("custom_metadata") or step.get("custom")
     handlers = step.get("item_handlers") or {}
     if _is_tree(probe) or not isinstance(handlers, dict):
