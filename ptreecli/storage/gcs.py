@@ -39,6 +39,7 @@ class GoogleService(Service):
         headers = request.headers
         for name in [name for name in headers if name.lower().startswith("x-amz-")]:
             headers["x-goog-" + name[len("x-amz-") :]] = headers.pop(name)
+        headers.pop("If-Match", None)  # Google takes it only for reads.
         if headers.pop("If-None-Match", None):
             headers["x-goog-if-generation-match"] = "0"
         # Otherwise an object that was uploaded with gzip is unpacked, and ranges are ignored.

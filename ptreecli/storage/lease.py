@@ -35,19 +35,11 @@ class Lease:
 
     def acquire(self) -> None:
         _held_here.add(self._token)
-        other = self._store.fetch(self._key)
-        if other is not None:
-            if not self._has_lapsed(other):
-                raise self._taken()
-            self._store.delete(self._key)
         try:
-            uploads.put(self._store, self._key, io.BytesIO(self._text), IfNoneMatch="*")
+            self._take()
         except RequestError as error:
-            if error.status == 501:  # This server has no conditional writes.
-                self._write()
-            elif error.status != 412:
-                error.file = self._guarded
-                raise
+            error.file = self._guarded
+            raise
         self.check()
         self._renewer.start()
 
@@ -66,6 +58,21 @@ class Lease:
         self.release()
         self._store.delete(self._key)
 
+    def _take(self) -> None:
+        # Of two writers that find it free or lapsed, the condition lets only one through.
+        condition = {"IfNoneMatch": "*"}
+        if other := self._store.stat(self._key):
+            if not self._has_lapsed():
+                raise self._taken()
+            condition = {"IfMatch": f'"{other.version}"'}
+        try:
+            uploads.put(self._store, self._key, io.BytesIO(self._text), **condition)
+        except RequestError as error:
+            if error.status == 501:  # This server has no conditional writes.
+                self._write()
+            elif error.status != 412:
+                raise
+
     def _write(self) -> None:
         uploads.put(self._store, self._key, io.BytesIO(self._text))
 
@@ -75,7 +82,10 @@ class Lease:
                 self.check()
                 self._write()
 
-    def _has_lapsed(self, text: bytes) -> bool:
+    def _has_lapsed(self) -> bool:
+        text = self._store.fetch(self._key)
+        if text is None:
+            return False  # Its holder was at work a moment ago.
         with suppress(ValueError, LookupError, TypeError):
             holder = json.loads(text)
             if holder["pids"] and holder["pids"] == _process_space():

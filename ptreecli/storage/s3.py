@@ -124,6 +124,7 @@ class Service:
         mistyped endpoint as for a busy one.
         """
         from botocore import exceptions as boto
+        from botocore.parsers import ResponseParserError
         from urllib3.exceptions import HTTPError
 
         broken = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, HTTPError)
@@ -139,6 +140,9 @@ class Service:
                 failure = self._silence(error, action, file)
                 is_slow = isinstance(error, boto.ConnectTimeoutError | boto.ReadTimeoutError)
                 may_pass = self._has_answered or (tries < _FIRST_ATTEMPTS and not is_slow)
+            except ResponseParserError:
+                message = f"cannot {action}: the answer is not in the S3 protocol"
+                raise RequestError(message, file=file, hint=self.endpoint_hint) from None
             except (boto.BotoCoreError, UnicodeError) as error:
                 raise RequestError(f"cannot {action}: {_scrubbed(error)}", file=file) from None
             else:
@@ -153,7 +157,7 @@ class Service:
         details = response.get("Error", {})
         code = str(details.get("Code") or status)
         cause = _CAUSES.get(code) or f"the server says {_scrubbed(details.get('Message'))!r:.200}"
-        hint = self.endpoint_hint if code == "NoSuchBucket" else None
+        hint = self.endpoint_hint if status in (301, 404, 405) else None
         if status in (401, 403) or code.endswith("Token"):
             hint = "The request carried no credentials. " * self.anonymous + self.access_hint
         failure = RequestError(f"cannot {action}: {cause} ({code})", file=file, hint=hint)

@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks import inputs, servers
-from benchmarks.harness import PTREE, MiB, run_once
+from benchmarks.harness import PTREE, GiB, MiB, remove, run_once
 
 LATENCY = 0.030
 ARRAYS, ARRAY_BYTES = 1000, 64 << 10
@@ -18,6 +19,7 @@ def run(bench):
     planning(bench, "zarr, a file for each", terabyte(bench))
     planning(bench, "native zarr", native_terabyte(bench))
     scheduling(bench)
+    resuming(bench)
     if not shutil.which("minio"):
         bench.row("buckets", "not measured: `minio` is not on the PATH", "", False)
         return
@@ -179,6 +181,32 @@ def planning(bench, kind, source):
     job = f"plan 1 TB in 100,000 chunks: {kind}"
     bench.at_most(job, costs["plan"], costs["inspect"], "inspect", 10)
     bench.within(job, costs["plan"], 500 * MiB)
+
+
+def resuming(bench):
+    output, built = bench.folder / "resumed.zarr", bench.folder / ".resumed.zarr.ptree-tmp/new"
+    command = [PTREE, "convert", inputs.native(bench), output, "--json"]
+
+    def sizes(folder):
+        return {f.relative_to(folder): f.stat().st_size for f in folder.rglob("*") if f.is_file()}
+
+    remove(output)
+    remove(built.parent)
+    process = subprocess.Popen(command)
+    while process.poll() is None and sum(sizes(built).values()) < GiB // 2:
+        time.sleep(0.005)
+    process.kill()
+    process.wait()
+    before = sizes(built)
+    report = subprocess.run([*command, "--resume"], capture_output=True, check=True).stdout
+    finished = sum(size for _, size in before.items() & sizes(output).items())
+    remove(output)
+    again = (finished - json.loads(report)["plan"]["resumed"]) / finished
+    measured = (
+        f"{again:.1%} of {finished / MiB:.0f} MiB in finished files is written again, "
+        f"and {(sum(before.values()) - finished) / MiB:.0f} MiB in unfinished ones"
+    )
+    bench.row("resume 1 GiB, killed halfway", measured, "< 10%", again < 0.1)
 
 
 def scheduling(bench):

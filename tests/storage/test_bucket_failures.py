@@ -192,8 +192,12 @@ def test_two_writers(bucket):
     pt.save(bucket / "out.zarr", NEW)
 
 
-def test_two_writers_that_start_together(bucket):
+@pytest.mark.parametrize("lapsed", [False, True])
+def test_two_writers_that_start_together(bucket, monkeypatch, lapsed):
     lock = ".out.zarr.ptree-tmp/lock"
+    if lapsed:
+        bucket.put(lock, b"of the dead")
+        monkeypatch.setattr(lease, "LAPSE_SECONDS", -5)
     bucket.proxy.disturb = lambda r: bucket.put(lock, b"theirs") if r.method == "PUT" else None
     with pytest.raises(StorageError, match="another ptree is writing"):
         pt.save(bucket / "out.zarr", NEW)

@@ -1,9 +1,12 @@
 """Checkpoints in a real S3 server."""
 
+import functools
+import http.server
 import itertools
 import json
 import os
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -227,6 +230,19 @@ def test_wrong_addresses(ptree, bucket, source):
     assert "hunter2" not in ptree("inspect", "s3://me:hunter2@bucket/m", status=2).err
     inner = bucket / "model.zarr//x"
     assert "lies in the input" in ptree("convert", bucket / "model.zarr", inner, status=2).err
+
+
+def test_an_endpoint_that_is_a_web_server(ptree, bucket, tmp_path):
+    (tmp_path / "m").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer((servers.LOOPBACK, 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://{servers.LOOPBACK}:{server.server_port}"
+        with servers.environment({"AWS_ENDPOINT_URL": url}):
+            (tmp_path / "m/index.html").write_text("<p>hello")
+            for name in ("m", "absent"):
+                assert "AWS_ENDPOINT_URL" in ptree("inspect", f"s3://{name}/x", status=2).err
+        server.shutdown()
 
 
 def test_a_profile_gives_keys_and_endpoint(ptree, bucket, source, tmp_path):
