@@ -29,6 +29,8 @@ from ptreecli.ops.distance import first_index
 from ptreecli.storage.mounted import outermost
 from ptreecli.tree.paths import Path
 
+_MOST_CHUNKS = 4096  # In one part.
+
 # numpy's own test converts these types first, and is several times slower.
 _EXPONENT_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
@@ -118,10 +120,11 @@ def _parts(path: Path, leaf: ArrayLeaf) -> Iterator[Part]:
         yield from (Part(path, leaf, window) for window in ([whole] if is_stream else cut(leaf)))
         return
     layout = leaf.layout
+    most = min(TASK_BYTES // layout.chunk_bytes, _MOST_CHUNKS)
     for file_index in leaf.stored_files():
         if ((leaf.origin / layout.key(file_index)).size() or 0) < layout.index_bytes:
             continue  # The quick check has reported it.
-        for chunks in windows.slabs(layout.chunks_of(file_index), TASK_BYTES // layout.chunk_bytes):
+        for chunks in windows.slabs(layout.chunks_of(file_index), most):
             edges = zip(chunks, layout.chunk, leaf.shape, strict=True)
             yield Part(path, leaf, tuple([(a * n, min(b * n, end)) for (a, b), n, end in edges]))
 
@@ -151,14 +154,15 @@ def _check(finite: bool, part: Part, scratch: Scratch, advance: Advance) -> _Tal
     if not isinstance(leaf, ChunkedArray):
         read(part.window)
         return tally
-    for index in windows.cells(part.window, leaf.tile):
-        try:
-            chunk = leaf.chunk(index, scratch)
-        except DamageError as error:  # The file, or its index: no other chunk can be found either.
-            tally.faults.append(Finding.of(error))
-            break
-        if chunk is None:
-            continue
+    # All are located first: reading one pushes the code that locates the next out of the cache.
+    located = []
+    try:
+        for index in windows.cells(part.window, leaf.tile):
+            if chunk := leaf.chunk(index, scratch):
+                located.append((index, chunk))
+    except DamageError as error:  # The file, or its index: no other chunk can be found either.
+        tally.faults.append(Finding.of(error))
+    for index, chunk in located:
         window = windows.cell_window(index, leaf.tile, leaf.shape) if finite else None
         try:
             # Reading the values would leave out the padding of a chunk at the array's edge.
