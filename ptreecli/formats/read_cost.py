@@ -10,7 +10,7 @@ from ptreecli.formats.codecs import CHECKSUM_BYTES
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.raw import GAP_WORTH_READING, PackedArray, RawArray
 from ptreecli.formats.scratch import Scratch, is_large
-from ptreecli.formats.zarr.array import ChunkedArray, Index, _chunk_strides
+from ptreecli.formats.zarr.array import ChunkedArray, Index, chunk_strides
 from ptreecli.storage.archive import Member
 
 
@@ -60,7 +60,7 @@ class ReadCost:
             return length  # None of it can be trusted until all of it is read.
         cell = windows.cell_window(index, layout.chunk)
         part = windows.relative(windows.intersect(window, cell) or (), cell)
-        strides = _chunk_strides(layout.chunk, layout.order)
+        strides = chunk_strides(layout.chunk, layout.order)
         if not layout.encoding.codecs:
             return self._gathered(windows.extents(part), strides) * layout.element.size
         if not (layout.encoding.streams and is_large(layout.chunk_bytes, self._scratch.block)):

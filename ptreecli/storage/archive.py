@@ -47,12 +47,16 @@ class Archive:
         if len(ends) < len(entries) or not all(0 <= at < self.body.length for at in starts):
             raise _malformed(span.source, "its directory puts a member where none can be")
         rooms = {start: span.part(start, end - start) for start, end in ends.items()}
-        self.members = {
-            entry.filename: Member(entry, rooms[entry.header_offset])
-            for entry in entries
-            if not (entry.filename.endswith("/") and not entry.file_size)
-        }
+        self.members: dict[str, Member] = {}
         """By name. As in other readers, the last of several with one name counts."""
+        for entry in entries:
+            member = Member(entry, rooms[entry.header_offset])
+            if member.name in self.members:
+                # One of the two names may be damaged, and would hide a member.
+                self.members[member.name].locate()
+                member.locate()
+            if entry.file_size or not member.name.endswith("/"):
+                self.members[member.name] = member
 
     def mount(self, file: Location) -> Location:
         """The archive, which is the whole of `file`, as a folder."""

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ptreecli.ops.listing import listing
 from ptreecli.ops.reading import open_checkpoint
 from ptreecli.ops.validation import Checks, validate
 from tests.formats import damage
+from tests.support import FIXTURES
 
 MANUAL = Path(__file__).parents[2] / "docs" / "ci.md"
 EXECUTOR = Executor(jobs=1)
@@ -115,7 +117,13 @@ def test_no_flip_in_the_root_passes_a_tree_without_arrays_for_an_empty_one(tmp_p
             assert "error" in dict(findings(path)) or content(path) == healthy
 
 
-@pytest.mark.xfail(strict=True, reason="the member that a repeated name hides is never looked at")
+def test_a_distributed_checkpoint_whose_nesting_lost_its_name(tmp_path):
+    path = shutil.copytree(FIXTURES / "torch/dcp", tmp_path / "dcp")
+    data = (path / ".metadata").read_bytes()
+    (path / ".metadata").write_bytes(damage.flipped(data, 8 * data.index(b"planner_data")))
+    assert "error" in dict(findings(path))
+
+
 def test_a_zip_member_whose_name_became_that_of_another(tmp_path):
     path = damage.make("npz", tmp_path)
     data = path.read_bytes()

@@ -42,6 +42,18 @@ def test_listing_agrees_before_and_after_conversion(ptree, tmp_path, name, item)
         assert listed(tmp_path / format) == leaves, format
 
 
+def test_shardings_are_spelled_for_every_axis(ptree):
+    leaves = ptree("inspect", ORBAX / "sharded_8dev", "--json").json["leaves"]
+    rules = {
+        leaf["path"][0]: leaf["sharding"].removesuffix(" on data=2,model=4") for leaf in leaves
+    }
+    assert [rules[name] for name in ("rows", "cols", "scalar")] == [
+        "data+model,-",
+        "-,model",
+        "replicated",
+    ]
+
+
 def test_colliding_names_are_reported(ptree):
     error = ptree("inspect", ORBAX / "name_collision", "--json", status=2).err
     assert "collide" in error and '"a.b"' in error

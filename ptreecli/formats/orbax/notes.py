@@ -45,6 +45,14 @@ def read_notes(checkpoint: Checkpoint, probe: Probe) -> tuple[dict[str, dict[str
     return notes, known
 
 
+def for_rank(notes: dict[str, str], rank: int) -> dict[str, str]:
+    """JAX leaves the last axes out of a sharding if they are not cut, and `--shard` wants all."""
+    rule, _, mesh = notes.get("sharding", "replicated").partition(" on ")
+    if rule == "replicated":
+        return notes
+    return notes | {"sharding": f"{rule}{',-' * (rank - 1 - rule.count(','))} on {mesh}"}
+
+
 def _decoded(name: str) -> str:
     try:
         return base64.urlsafe_b64decode(name).decode()

@@ -14,7 +14,7 @@ from ptreecli.formats.documents import malformed, parsing, read_object
 from ptreecli.formats.leaf import ArrayLeaf
 from ptreecli.formats.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
 from ptreecli.formats.orbax import files
-from ptreecli.formats.orbax.notes import read_notes
+from ptreecli.formats.orbax.notes import for_rank, read_notes
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.formats.zarr.files import owner_of, stray_chunks
@@ -209,7 +209,7 @@ class TreeReader:
             folder, layout, complete=unfilled or bool(self._metadata.get(files.FILL_FLAG))
         )
         if leaf.type != "scalar":
-            notes = self._notes.get(leaf.name)
+            notes = for_rank(self._notes.get(leaf.name, {}), array.ndim)
             return array.annotated(notes=notes) if notes else array
         if array.shape:
             raise malformed(folder, "a scalar is stored as an array")

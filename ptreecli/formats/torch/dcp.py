@@ -62,7 +62,7 @@ class _Folder:
             raise trailing(self._file, len(data) - stream.tell())
         self._entries = _by_name(fields["state_dict_metadata"])
         check_limit("the number of entries", len(self._entries), MAX_LEAVES, self._file)
-        nesting = fields.get("planner_data")
+        nesting = fields["planner_data"]
         self._paths = _by_name(nesting) if isinstance(nesting, Call) else {}
         self._meter, self._chunks_left = Meter(), len(data)  # An honest chunk takes many bytes.
         self._ends: dict[str, int] = {}

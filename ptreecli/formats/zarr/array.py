@@ -77,7 +77,7 @@ class ChunkedArray(ArrayLeaf):
         layout = self.layout
         if out.shape == layout.chunk and self._fill_from_one_chunk(window, out, scratch):
             return
-        strides = _chunk_strides(layout.chunk, layout.order)
+        strides = chunk_strides(layout.chunk, layout.order)
         for index in windows.cells(window, layout.chunk):
             cell = windows.cell_window(index, layout.chunk, self.shape)
             part = windows.intersect(window, cell) or ()
@@ -296,7 +296,7 @@ class ChunkedArray(ArrayLeaf):
 
 
 @functools.lru_cache(maxsize=256)
-def _chunk_strides(chunk: Shape, order: tuple[int, ...] | None) -> Shape:
+def chunk_strides(chunk: Shape, order: tuple[int, ...] | None) -> Shape:
     if order is None:
         return c_strides(chunk)
     stored = c_strides(tuple([chunk[axis] for axis in order]))
