@@ -213,7 +213,7 @@ def test_a_full_disk_can_be_resumed_but_damage_cannot(ptree, interrupt, work, tm
     assert "--resume" in interrupt("convert", source, tmp_path / "out.zarr", status=2)
     flip_bit(source / "w23/c/0/0", 5)
     assert "--resume" not in ptree("convert", source, tmp_path / "out.zarr", status=2).err
-    assert os.listdir(tmp_path) == ["in.zarr"]
+    assert sorted(os.listdir(tmp_path)) == ["in.safetensors", "in.zarr"]
 
 
 @pytest.mark.parametrize("name", ["out.zarr", "out.safetensors"])

@@ -65,7 +65,7 @@ def test_a_hopeless_network_commits_nothing(ptree, bucket, tmp_path, seed):
         status = ptree("convert", source, url, status=None).status
     bucket.proxy.disturb = lambda request: None
     try:
-        assert_same(pt.load(url), OLD)  # Or else only the answer to the commit was lost.
+        assert_same(pt.load(url), OLD)  # It ended well, or only the commit's answer was lost.
     except PtreeError:
         assert status == 2
         ptree("convert", source, url, "--resume")

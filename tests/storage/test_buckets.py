@@ -123,6 +123,20 @@ def test_chunks_are_fetched_together_and_sizes_by_one_listing(ptree, bucket, tmp
     assert len([each for each in requests if each.method == "HEAD"]) == 1
 
 
+def test_downloads_run_side_by_side_and_each_is_asked_for_once(bucket, tmp_path):
+    tree = {f"w {n}+%41é~": normal((4,), n) for n in range(40)}
+    url, together = bucket.upload(saved(tmp_path / "m.zarr", tree), "m.zarr"), threading.Barrier(10)
+
+    def wait_for_others(request):
+        if "/c/" in request.key:
+            together.wait(20)
+
+    bucket.proxy.disturb = wait_for_others
+    assert_same(pt.load(url), tree)
+    assert not together.broken
+    assert sum("/c/" in each.key for each in bucket.proxy.requests) == 40
+
+
 def test_reads_in_any_order(bucket):
     random = np.random.default_rng(0)
     data = random.bytes(3 * MiB)
