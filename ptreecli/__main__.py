@@ -1,3 +1,17 @@
-from ptreecli.cli.main import main
+"""The process behind the `ptree` command."""
 
-main(prog_name="ptree")
+import gc
+import os
+
+
+def run() -> None:
+    # Large trees are many small objects and no garbage, and nothing here multiplies matrices.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from ptreecli.cli.main import main
+
+    main(prog_name="ptree")
+
+
+if __name__ == "__main__":
+    run()

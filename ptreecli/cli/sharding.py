@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,11 +25,11 @@ sharding_options = bundle(
 )
 
 
-def tiles_of(options: dict[str, Any]) -> Callable[[Any], Mapping[Path, Shape]] | None:
+def apply_sharding(tree: Any, options: dict[str, Any]) -> tuple[Any, Mapping[Path, Shape] | None]:
     if options["mesh"] is None and not options["shard"]:
-        return None
+        return tree, None
     if options["mesh"] is None or not options["shard"]:
         raise click.UsageError("--mesh and --shard need each other.")
-    from ptreecli.ops.sharding import parse_mesh, tiles
+    from ptreecli.ops.sharding import parse_mesh, resharded
 
-    return functools.partial(tiles, mesh=parse_mesh(options["mesh"]), rules=options["shard"])
+    return resharded(tree, parse_mesh(options["mesh"]), options["shard"])

@@ -13,7 +13,7 @@ from ptreecli.cli.editing import editing_options, edits_of, report_edits
 from ptreecli.cli.options import bundle, output_options, size
 from ptreecli.cli.reading import reading_options
 from ptreecli.cli.running import executor_of, running_options, scheduler_options
-from ptreecli.cli.sharding import sharding_options, tiles_of
+from ptreecli.cli.sharding import apply_sharding, sharding_options
 from ptreecli.units import format_size, plural
 
 if TYPE_CHECKING:
@@ -62,12 +62,11 @@ def edit_and_write(
     started = time.monotonic()
     edited = apply_edits(tree, extras, edits_of(options))
     inputs = [*inputs, *edited.inputs]
+    tree, tiles = apply_sharding(edited.tree, options)
     settings = ("force", "dry_run", "resume", "link", "compress", "chunk_size", "max_shard_size")
-    output = Output(
-        *destination, tiles=tiles_of(options), **{name: options[name] for name in settings}
-    )
+    output = Output(*destination, tiles=tiles, **{name: options[name] for name in settings})
     executor = executor_of(options, [destination[0], *[each.location for each in inputs]])
-    written = write(edited.tree, edited.extras, output, executor, inputs)
+    written = write(tree, edited.extras, output, executor, inputs)
     fields = written.to_json() | edited.to_json()
     if not options["as_json"]:
         report_edits(edited, dry_run=output.dry_run)

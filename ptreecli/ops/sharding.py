@@ -15,6 +15,7 @@ from ptreecli.formats.leaf import ArrayLeaf, arrays_of
 from ptreecli.formats.zarr.chunking import tile_for
 from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import Pattern, find, split_assignment
+from ptreecli.tree.record import map_leaves
 from ptreecli.units import plural
 
 _MOST_DEVICES = 1 << 16
@@ -71,10 +72,16 @@ def placements(tree: Any, mesh: Mesh, texts: Sequence[str]) -> dict[Path, Placem
     return {path: deciders[path][1] if path in deciders else replicated for path, _ in arrays}
 
 
-def tiles(tree: Any, *, mesh: Mesh, rules: Sequence[str]) -> dict[Path, Shape]:
-    """For each array that is cut, the grid that its chunks should fit."""
+def resharded(tree: Any, mesh: Mesh, rules: Sequence[str]) -> tuple[Any, dict[Path, Shape]]:
+    """The tree with its new shardings noted, and the grids that cut arrays' chunks should fit."""
     placed = placements(tree, mesh, rules)
-    return {
+
+    def note(path: Path, leaf: Any) -> Any:
+        if path not in placed:
+            return leaf
+        return leaf.annotated(notes={"sharding": f"{placed[path].rule(leaf.ndim)} on {mesh}"})
+
+    return map_leaves(tree, note), {
         path: tile_for(leaf, set(placed[path].windows(leaf.shape)))
         for path, leaf in arrays_of(tree)
         if placed[path].cuts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.windows import Shape
@@ -37,8 +37,7 @@ class Output(NamedTuple):
     compress: str | None = None
     chunk_size: int | None = None
     max_shard_size: int | None = None
-    tiles: Callable[[Any], Mapping[Path, Shape]] | None = None
-    """Given the final tree, the grids that its arrays' chunks should fit."""
+    tiles: Mapping[Path, Shape] | None = None  # The grids that arrays' chunks should fit.
 
 
 class Written(NamedTuple):
@@ -88,7 +87,7 @@ def write(
         target.name,
         output.compress,
         output.chunk_size,
-        output.tiles(tree) if output.tiles else {},
+        output.tiles or {},
         output.max_shard_size,
         output.link,
     )

@@ -138,3 +138,11 @@ def test_options_that_would_do_nothing_are_refused(ptree, model, tmp_path):
         ("a.safetensors", (*MESH, "--shard=embed=data,-"), "cannot be used for safetensors"),
     ]:
         assert reason in ptree("convert", model, tmp_path / out, *options, status=2).err
+
+
+def test_convert_records_the_new_sharding(ptree, tmp_path):
+    rule = ("--mesh", "x=2", "--shard", "rows=-,x")
+    ptree("convert", ORBAX / "sharded_8dev", tmp_path / "out", *rule)
+    leaves = ptree("inspect", tmp_path / "out", "--json").json["leaves"]
+    shardings = {leaf["path"][0]: leaf["sharding"] for leaf in leaves}
+    assert (shardings["rows"], shardings["both"]) == ("-,x on x=2", "replicated on x=2")

@@ -26,7 +26,7 @@ SUFFIX = ".npy"
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # By version.
 _LONGEST_HEADER = 10_000  # numpy's own limit.
-_READ_AHEAD = 512
+_READ_AHEAD = 128  # The usual header, and none of the data.
 _VALUES = {
     "descr": r"""('[^']*'|"[^"]*"|\[.*\])""",
     "fortran_order": r"(True|False)",
