@@ -6,6 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+__all__ = [
+    "DamageError",
+    "FormatError",
+    "MergeError",
+    "MismatchError",
+    "MissingExtraError",
+    "NotFoundError",
+    "PtreeError",
+    "PtreeWarning",
+    "StorageError",
+    "UsageError",
+]
+
 
 class PtreeError(Exception):
     """Base class. `file` and `path` (a leaf's `Path`) say where; `hint` says what to do."""

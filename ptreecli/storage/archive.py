@@ -58,6 +58,13 @@ class Archive:
             if entry.file_size or not member.name.endswith("/"):
                 self.members[member.name] = member
 
+    @property
+    def slack(self) -> int:
+        """The bytes between the last member and the directory."""
+        last = max(self.members.values(), key=lambda member: member.room.offset, default=None)
+        end = self.body.offset if last is None else sum(last.locate()[1:])
+        return self.body.offset + self.body.length - end
+
     def mount(self, file: Location) -> Location:
         """The archive, which is the whole of `file`, as a folder."""
         table = {name: member.span() for name, member in self.members.items()}
@@ -103,7 +110,7 @@ class Member:
     so that checking it seldom takes a second pass."""
 
     def __init__(self, entry: zipfile.ZipInfo, room: Span) -> None:
-        self.name, self._entry, self._room = entry.filename, entry, room
+        self.name, self._entry, self.room = entry.filename, entry, room
         self.is_compressed = entry.compress_type != zipfile.ZIP_STORED
         self.crc: int | None = entry.CRC
         """None if its writer is known to have computed none."""
@@ -111,7 +118,7 @@ class Member:
         self._summed = 0, 0
 
     def __str__(self) -> str:
-        return str(self._room.source)
+        return str(self.room.source)
 
     def size(self) -> int:
         return self._entry.file_size
@@ -121,6 +128,14 @@ class Member:
 
     def open(self) -> Reader:
         return _Inflater(self) if self.is_compressed else _Summer(self)
+
+    def read_once(self, offset: int, buffer: memoryview) -> None:
+        if self.is_compressed:
+            with closing(self.open()) as reader:
+                reader.read_into(offset, buffer)
+        else:
+            buffer[:] = self.locate().part(offset, len(buffer)).read()
+            self.add_to_sum(offset, buffer)
 
     def read(self, limit: int) -> bytes:
         """All of it, checked."""
@@ -136,7 +151,7 @@ class Member:
 
     @functools.cached_property
     def _stored(self) -> Span:
-        entry, room = self._entry, self._room
+        entry, room = self._entry, self.room
         name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
         head = room.part(0, min(room.length, _LOCAL_HEADER.size + len(name))).read()
         signature, *lengths = _LOCAL_HEADER.unpack_from(head.ljust(_LOCAL_HEADER.size))

@@ -194,6 +194,10 @@ class Location(NamedTuple):
     def open(self) -> Reader:
         return self.store.open(self.key)
 
+    def read_once(self, offset: int, buffer: memoryview) -> None:
+        """Fetch these bytes and no others, whereas an open reader may fetch ahead."""
+        self.store.read_into(self.key, offset, buffer)
+
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
         return self.store.create(self.key, size)
 
@@ -225,8 +229,8 @@ class Span(NamedTuple):
     def read(self) -> bytes:
         self.check()
         buffer = bytearray(self.length)
-        if isinstance(self.source, Location):
-            self.source.store.read_into(self.source.key, self.offset, memoryview(buffer))
+        if read_once := getattr(self.source, "read_once", None):
+            read_once(self.offset, memoryview(buffer))
         else:
             with closing(self.source.open()) as reader:
                 reader.read_into(self.offset, memoryview(buffer))

@@ -68,9 +68,9 @@ def safetensors(bench, gib=1):
     return made(bench.folder / f"model-{gib}.safetensors", code)
 
 
-def converted(source, path):
+def converted(source, path, *options):
     if not path.exists():
-        subprocess.run([PTREE, "convert", "-q", source, path], check=True)
+        subprocess.run([PTREE, "convert", "-q", source, path, *options], check=True)
     return path
 
 

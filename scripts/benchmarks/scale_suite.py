@@ -1,4 +1,4 @@
-"""The checkpoint jobs at ten times the bytes or the leaves, once each. Needs 60 GiB of disk.
+"""The checkpoint jobs at ten times the bytes or the leaves, once each. Needs 45 GiB of disk.
 
 Inputs that do not fit in the page cache slow any program, so each job is set against `cp` at both
 sizes. The large inputs are removed as soon as they have served.

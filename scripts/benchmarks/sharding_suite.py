@@ -70,13 +70,6 @@ def answer(code, *arguments):
     return json.loads(subprocess.check_output(command, env=os.environ | flags))
 
 
-def converted(bench, source, name, *options):
-    path = bench.folder / name
-    if not path.exists():
-        subprocess.run([PTREE, "convert", "-q", source, path, *options], check=True)
-    return path
-
-
 def run(bench):
     reading_an_eighth(bench)
     loading_onto_jax(bench)
@@ -86,7 +79,7 @@ def run(bench):
 def reading_an_eighth(bench):
     default = inputs.native(bench)
     rules = ("--mesh", "x=8", "--shard", "**=-,x", "--shard", "**.norm=x")
-    fitted = converted(bench, default, "model-1-columns.zarr", *rules)
+    fitted = inputs.converted(default, bench.folder / "model-1-columns.zarr", *rules)
     for chunks, source, axis, limit in (("fitted", fitted, 1, 1.1), ("default", default, 0, 1.5)):
         worst = answer(ONE_EIGHTH, source, axis)
         job = f"one device's eighth of 1 GiB, {chunks} chunks, axis {axis}"
@@ -95,7 +88,7 @@ def reading_an_eighth(bench):
 
 def loading_onto_jax(bench):
     theirs = inputs.orbax(bench)
-    ours = converted(bench, theirs, "params-1.zarr", "--compress", "none")
+    ours = inputs.converted(theirs, bench.folder / "params-1.zarr", "--compress", "none")
     jobs = {"native": (ours, "ptree"), "peer": (theirs, "orbax"), "Orbax": (theirs, "ptree")}
     runs = [{name: answer(ONTO_JAX, *job) for name, job in jobs.items()} for _ in range(bench.runs)]
     costs = {

@@ -27,7 +27,7 @@ def encode(walk: str) -> bytes:
 def read(checkpoint: Checkpoint, archive: Archive) -> str | None:
     body, file = archive.body, checkpoint.location
     end = body.length - _FOOTER.size
-    footer = body.part(end, _FOOTER.size).read() if end >= 0 else b""
+    footer = body.part(end, _FOOTER.size).read() if archive.slack >= _FOOTER.size else b""
     if not footer.endswith(MARK):
         if archive.comment == MARK:
             message = (
