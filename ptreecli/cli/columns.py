@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
 
-from ptreecli.cli.terminal import printable
+from ptreecli.cli.terminal import printable, terminal_width
 
-_GAP = "  "
+_GAP, _INDENT = "  ", "    "
 _NARROWEST = 16
 
 
 class Column(NamedTuple):
-    """When the terminal is narrow, `optional` columns go first, and then `elastic` ones shrink."""
+    """When the terminal is narrow, `optional` columns go first, then `elastic` ones shrink, and
+    then the one that `wraps` starts a new line."""
 
     style: Mapping[str, Any] = {}
     right: bool = False
     optional: bool = False
     elastic: bool = False
+    wraps: bool = False
 
 
 def styled(text: str, **style: Any) -> str:
@@ -33,17 +34,23 @@ def styled(text: str, **style: Any) -> str:
 def print_columns(columns: Sequence[Column], rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max((_width(row[n]) for row in cells), default=0) for n in range(len(columns))]
-    if sys.stdout.isatty():
-        _fit(columns, widths, shutil.get_terminal_size().columns)
+    room = terminal_width(sys.stdout) or sys.maxsize
+    fits = _fit(columns, widths, room)
+    split = next((n for n, column in enumerate(columns) if column.wraps and not fits), len(columns))
     lines = []
     for row in cells:
-        shown = [(c, w, cell) for c, w, cell in zip(columns, widths, row, strict=True) if w]
-        lines.append(_GAP.join(_cell(*each) for each in shown).rstrip())
+        shown = [_cell(*each) for each in zip(columns, widths, row, strict=True)]
+        first, rest = (
+            _GAP.join(filter(None, part)).rstrip() for part in (shown[:split], shown[split:])
+        )
+        lines += [first] * bool(first or not rest) + [_INDENT + rest] * bool(rest)
     if lines:
         click.echo("\n".join(lines))
 
 
-def _fit(columns: Sequence[Column], widths: list[int], room: int) -> None:
+def _fit(columns: Sequence[Column], widths: list[int], room: int) -> bool:
+    """Narrow `widths` as far as the columns allow, and tell whether that is enough."""
+
     def excess() -> int:
         return sum(width + len(_GAP) for width in widths if width) - len(_GAP) - room
 
@@ -54,11 +61,14 @@ def _fit(columns: Sequence[Column], widths: list[int], room: int) -> None:
     while elastic and excess() > 0:
         widest = max(elastic, key=widths.__getitem__)
         if widths[widest] <= _NARROWEST:
-            return
+            break
         widths[widest] -= 1
+    return excess() <= 0
 
 
 def _cell(column: Column, width: int, text: str) -> str:
+    if not width:
+        return ""
     if _width(text) > width:
         # The start has the branches of the tree, and the end the telling part of a name.
         keep = width - 1

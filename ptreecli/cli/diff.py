@@ -126,7 +126,7 @@ def _print_changes(comparison: Comparison) -> None:
     folds = fold_changes([change for change in changes if change.kind != "values"], *trees)
     rows = [(fold.members[0].kind, fold.label, _describe_fold(fold)) for fold in folds]
     rows += [(c.kind, c.path.quoted(), _describe_values(c)) for c in changes if c.kind == "values"]
-    print_columns([Column({"fg": "yellow"}), Column(elastic=True), Column(elastic=True)], rows)
+    print_columns([Column({"fg": "yellow"}), Column(), Column(wraps=True)], rows)
     moved = movements(comparison)
     if len(moved) > 1:
         click.echo(styled("\nmoved most, by root mean square difference:", bold=True))

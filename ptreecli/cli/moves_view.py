@@ -10,7 +10,7 @@ from ptreecli.ops.recipes.tracing import Move, Placed
 from ptreecli.tree.nodes import describe
 
 _LAYER_NUMBER = re.compile(r"(?<![^._])([0-9]{1,9})(?![^._])")
-_NAME, _TYPE = Column(elastic=True), Column({"dim": True})
+_NAME, _TYPE = Column(), Column({"dim": True})
 
 
 def print_moves(moves: Sequence[Move]) -> None:
@@ -23,7 +23,7 @@ def print_moves(moves: Sequence[Move]) -> None:
         new = _folded([move.result for move in group if move.result]) or [["(dropped)", ""]]
         rows += [[*part, "+", "", ""] for part in old[:-1]]
         rows.append([*old[-1], "->", *new[0]])
-    print_columns([_NAME, _TYPE, Column(), _NAME, _TYPE], rows)
+    print_columns([_NAME, _TYPE, Column(wraps=True), _NAME, _TYPE], rows)
 
 
 def _pieces(placed: Placed) -> list[str]:

@@ -22,10 +22,10 @@ _MOST_WINDOWS = 8  # Of one array.
 _WASTEFUL = 1.5
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,17})(?![0-9])")
 _COLUMNS = {
-    "": Column(elastic=True),
-    "type": Column({"fg": "cyan"}, elastic=True),
+    "": Column(),
+    "type": Column({"fg": "cyan"}),
     "rule": Column(optional=True),
-    "devices": Column(right=True),
+    "devices": Column(right=True, wraps=True),
     "window": Column(),
     "each": Column(right=True),
     "reads": Column(right=True),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -21,6 +21,28 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def terminal_width(stream: TextIO) -> int | None:
+    """None for a file or a pipe, where lines are never wrapped or cut."""
+    if not stream.isatty():
+        return None
+    import shutil
+
+    return shutil.get_terminal_size().columns
+
+
+def wrapped(text: str, indent: int, stream: TextIO) -> str:
+    """`text`, indented, and on a terminal broken between words. Paths stay whole."""
+    width, margin = terminal_width(stream), " " * indent
+    if width is None:
+        return margin + text
+    import textwrap
+
+    lines = textwrap.wrap(
+        text, max(width - indent, 20), break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(margin + line for line in lines)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -72,5 +94,5 @@ def complain(label: str, message: object, hint: str | None = None) -> None:
     lines = "\n".join(printable(line) for line in str(message).split("\n"))
     text = Text.assemble((f"{label}: ", "bold red" if label == "error" else "bold yellow"), lines)
     if hint:
-        text.append(f"\n  {printable(hint)}")
+        text.append("\n" + wrapped(printable(hint), 2, sys.stderr))
     console(stderr=True).print(text, soft_wrap=True)

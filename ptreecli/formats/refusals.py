@@ -7,6 +7,7 @@ import re
 
 from ptreecli.errors import FormatError, NotFoundError, PtreeError
 from ptreecli.formats.probe import Probe
+from ptreecli.formats.runs import find_run
 from ptreecli.formats.table import CERTAIN
 from ptreecli.storage.staging import SUFFIX
 from ptreecli.storage.store import Location, damaged, truncated
@@ -98,7 +99,7 @@ def _checkpoints_inside(probe: Probe) -> list[str]:
     for name in sorted(folder.entries() or ())[:32]:
         try:
             inner = Probe.of(folder / name)
-            if inner and any(readable.recognises(inner) for readable in CERTAIN):
+            if inner and (any(each.recognises(inner) for each in CERTAIN) or find_run(inner)):
                 found.append(str(inner.location))
         except PtreeError:
             continue

@@ -9,11 +9,11 @@ import sys
 from benchmarks.harness import PTREE
 
 WIDTH = 1024
-LAYERS_PER_GIB = 16
+LAYERS = 16
 
 
-def transformer(gib=1, seed=0):
-    """81 float32 arrays for each GiB."""
+def transformer(seed=0):
+    """81 float32 arrays, of 1 GiB in all."""
     import numpy as np
 
     random = np.random.default_rng(seed)
@@ -29,10 +29,9 @@ def transformer(gib=1, seed=0):
         return random.standard_normal(shape, np.float32)
 
     layers = {
-        str(n): {name: weights(shape) for name, shape in shapes.items()}
-        for n in range(LAYERS_PER_GIB * gib)
+        str(n): {name: weights(shape) for name, shape in shapes.items()} for n in range(LAYERS)
     }
-    return {"embed": weights((64 * WIDTH * gib, WIDTH)), "layers": layers}
+    return {"embed": weights((64 * WIDTH, WIDTH)), "layers": layers}
 
 
 def flattened(tree, prefix=""):
@@ -56,16 +55,14 @@ def made(path, code):
     return path
 
 
-def orbax(bench, gib=1, root="params"):
-    tree = f"{{{root!r}: transformer({gib}, seed={len(root)})}}"
-    return made(bench.folder / f"orbax-{root}-{gib}", f"save_orbax(path, {tree})")
+def orbax(bench, root="params"):
+    tree = f"{{{root!r}: transformer(seed={len(root)})}}"
+    return made(bench.folder / f"orbax-{root}-1", f"save_orbax(path, {tree})")
 
 
-def safetensors(bench, gib=1):
-    code = (
-        f"from safetensors.numpy import save_file; save_file(flattened(transformer({gib})), path)"
-    )
-    return made(bench.folder / f"model-{gib}.safetensors", code)
+def safetensors(bench):
+    code = "from safetensors.numpy import save_file; save_file(flattened(transformer()), path)"
+    return made(bench.folder / "model-1.safetensors", code)
 
 
 def converted(source, path, *options):
@@ -74,5 +71,5 @@ def converted(source, path, *options):
     return path
 
 
-def native(bench, gib=1):
-    return converted(safetensors(bench, gib), bench.folder / f"model-{gib}.zarr")
+def native(bench):
+    return converted(safetensors(bench), bench.folder / "model-1.zarr")

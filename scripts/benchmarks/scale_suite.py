@@ -1,8 +1,11 @@
 """The checkpoint jobs at ten times the bytes or the leaves, once each. Needs 45 GiB of disk.
 
-Inputs that do not fit in the page cache slow any program, so each job is set against `cp` at both
+Data that does not fit in the page cache slows any program, so each job is set against `cp` at both
 sizes. The large inputs are removed as soon as they have served.
 """
+
+import os
+import shutil
 
 from benchmarks import inputs
 from benchmarks.checkpoints_suite import many_leaves
@@ -30,16 +33,17 @@ def run(bench):
     out, file = bench.folder / "out", bench.folder / "out.safetensors"
 
     def jobs(gib):
-        source = inputs.orbax(bench, gib)
-        renamed = inputs.made(bench.folder / f"orbax-copy-{gib}", _renamed(source))
-        yield "merge Orbax to zarr", [source, renamed], ["merge", "-o", out, "--to=zarr"]
-        yield "merge Orbax to Orbax", [source, renamed], ["merge", "-o", out]
-        yield "Orbax to bf16 safetensors", [source], ["convert", file, "--cast=bf16"]
-        _discard(gib, source, renamed)
-        flat, native = inputs.safetensors(bench, gib), inputs.native(bench, gib)
+        a, b = (step_of_copies(bench, root, gib) for root in ("params", "ema"))
+        yield "merge Orbax to zarr", [a, b], ["merge", "-o", out, "--to=zarr"]
+        yield "merge Orbax to Orbax", [a, b], ["merge", "-o", out]
+        yield "Orbax to bf16 safetensors", [a], ["convert", file, "--cast=bf16"]
+        flat = inputs.converted(a, bench.folder / "scaled.safetensors")
         yield "safetensors to zarr", [flat], ["convert", out]
+        native = inputs.converted(flat, bench.folder / "scaled.zarr")
+        remove(flat)
         yield "zarr to safetensors", [native], ["convert", file]
-        _discard(gib, flat, native)
+        for source in (a, b, native):
+            remove(source)
         chunk = inputs.made(bench.folder / f"chunk-{gib}", ONE_CHUNK.format(gib=2 * gib))
         yield "one zstd chunk to safetensors", [chunk], ["convert", file, "--max-memory=128MiB"]
         remove(chunk)
@@ -80,14 +84,13 @@ def listing(bench):
         bench.at_most(f"inspect {job}", costs["many"], costs["few"], "a tenth of them", 10)
 
 
-def _renamed(source):
-    """Code for a copy with another top-level key, which is quicker than a second save by Orbax."""
-    return f"""
-import ptreecli as pt
-pt.save(path, {{"ema": pt.open({str(source)!r})["params"]}}, format="orbax")
-"""
-
-
-def _discard(gib, *paths):
-    for path in paths if gib > 1 else ():
-        remove(path)
+def step_of_copies(bench, root, count):
+    """Orbax runs out of memory saving 10 GiB, so its 1 GiB becomes each of a step's items."""
+    step = bench.folder / f"scaled-{root}"
+    remove(step)
+    for number in range(count):
+        item = step / f"{root}_{number}"
+        shutil.copytree(inputs.orbax(bench, root=root), item, copy_function=os.link)
+        (item / "_CHECKPOINT_METADATA").unlink()
+    (step / "_CHECKPOINT_METADATA").write_text("{}")
+    return step
