@@ -8,7 +8,7 @@ import click
 
 from ptreecli.cli import terminal
 from ptreecli.cli.options import output_options
-from ptreecli.cli.reading import LOCATION, reading_options, selection_of
+from ptreecli.cli.reading import LOCATION, note_steps, reading_options, selection_of
 from ptreecli.cli.running import executor_of, running_options
 from ptreecli.cli.writing import force_option
 
@@ -42,6 +42,7 @@ def get(
     from ptreecli.tree.paths import Path
 
     (checkpoint,), path = open_all([source], selection_of(options)), Path.parse(leaf_path)
+    note_steps([checkpoint], options)
     leaf = getting.get_leaf(checkpoint, path, slices)
     fields = {"path": list(path.keys), **leaf_fields(leaf)}
     with blaming(path):
@@ -52,7 +53,7 @@ def get(
         elif isinstance(leaf, ArrayLeaf):
             warn_of(found for found in leaf.faults(thorough=False) if found.severity == "warning")
             if options["as_json"]:
-                fields["value"] = getting.values(leaf)
+                fields["value"] = getting.values(leaf, options["max_memory"])
             else:
                 click.echo(getting.preview(leaf))
         elif not options["as_json"]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ptreecli.cli import terminal
 from ptreecli.cli.options import bundle
 
 if TYPE_CHECKING:
+    from ptreecli.formats.checkpoint import Checkpoint
     from ptreecli.ops.reading import Selection
 
 # For shell completion only: ptree explains a wrong path itself, and a URL is no path.
@@ -29,3 +32,10 @@ def selection_of(options: dict[str, Any]) -> Selection:
     from ptreecli.ops.reading import Selection
 
     return Selection(*[options[name] for name in Selection._fields])
+
+
+def note_steps(checkpoints: Iterable[Checkpoint], options: dict[str, Any]) -> None:
+    """Say which step was taken from each run, unless the user chose it."""
+    for checkpoint in checkpoints:
+        if checkpoint.step is not None and options["step"] is None:
+            terminal.note(f"reading {checkpoint.location}, the latest step")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,7 @@ import click
 from ptreecli.cli import terminal
 from ptreecli.cli.columns import styled
 from ptreecli.cli.options import bundle
-from ptreecli.cli.terminal import printable
+from ptreecli.cli.terminal import printable, wrapped
 from ptreecli.findings import Finding, Verdict
 from ptreecli.units import plural
 
@@ -74,7 +75,9 @@ def _text(verdicts: Sequence[Verdict], strict: bool) -> Iterator[str]:
         label, colour = ("FAIL", "red") if verdict.failures(strict=strict) else ("ok  ", "green")
         yield f"{styled(label, fg=colour, bold=True)}  {printable(verdict.subject)}"
         yield from (f"      {line}" for line in _findings_text(verdict.findings))
-        yield from (f"      {styled(printable(note), dim=True)}" for note in verdict.notes)
+        yield from (
+            styled(wrapped(printable(note), 6, sys.stdout), dim=True) for note in verdict.notes
+        )
     if len(verdicts) != 1 and not terminal.is_quiet():
         failures = sum(bool(verdict.failures(strict=strict)) for verdict in verdicts)
         yield f"{len(verdicts):,} checked, {plural(failures, 'failure')}"

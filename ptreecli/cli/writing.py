@@ -11,9 +11,10 @@ import click
 from ptreecli.cli import terminal
 from ptreecli.cli.editing import editing_options, edits_of, report_edits
 from ptreecli.cli.options import bundle, output_options, size
-from ptreecli.cli.reading import reading_options
+from ptreecli.cli.reading import note_steps, reading_options
 from ptreecli.cli.running import executor_of, running_options, scheduler_options
 from ptreecli.cli.sharding import apply_sharding, sharding_options
+from ptreecli.formats.table import WRITABLE
 from ptreecli.units import format_size, plural
 
 if TYPE_CHECKING:
@@ -21,11 +22,12 @@ if TYPE_CHECKING:
     from ptreecli.ops.reading import Where
     from ptreecli.ops.writing import Written
 
-FORMATS = ("zarr", "ocdbt", "orbax", "safetensors", "npz")
 
 force_option = click.option("--force", "-f", is_flag=True, help="Replace an existing output.")
 writing_options = bundle(
-    click.option("--to", type=click.Choice(FORMATS), help="The format, if not the suffix's."),
+    click.option(
+        "--to", type=click.Choice(list(WRITABLE)), help="The format, if not the suffix's."
+    ),
     force_option,
     click.option("--dry-run", "-n", is_flag=True, help="Show the plan, and write nothing."),
     reading_options,
@@ -60,6 +62,7 @@ def edit_and_write(
     from ptreecli.ops.writing import Output, write
 
     started = time.monotonic()
+    note_steps(inputs, options)
     edited = apply_edits(tree, extras, edits_of(options))
     inputs = [*inputs, *edited.inputs]
     tree, tiles = apply_sharding(edited.tree, options)

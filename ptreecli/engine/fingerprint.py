@@ -55,6 +55,8 @@ class _Describer:
         kind = type(value)
         if kind in _PLAIN:
             return value
+        if kind is bytes or kind is bytearray:  # Not kept: these may be copies of whole arrays.
+            return _digest(value)
         if kind is tuple or kind is list:
             return [each if type(each) is int else self.describe(each) for each in value]
         known = self._known.get(id(value))
@@ -65,8 +67,6 @@ class _Describer:
 
     def _parts(self, value: Any) -> Any:
         kind = type(value)
-        if kind is bytes or kind is bytearray:
-            return _digest(value)
         if kind is dict:
             return self.describe(list(value.items()))
         if isinstance(value, set | frozenset):

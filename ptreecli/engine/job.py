@@ -44,6 +44,8 @@ def run_job(job: Job, executor: Executor) -> Estimate:
     staging = job.target.store.stage(job.target.key)
     if job.target.store.remote:  # There, the staged copy of a cut-off run opens as a checkpoint.
         check_apart(staging.output, inputs)
+    if job.force and job.companions and not staging.holds_leftovers():
+        job = job._replace(companions=_absent_companions(job))
     writer = _writer_of(job, executor)
     sources.check_sources(arrays, executor.budget)
     plan = Plan(writer, executor, job.target)
@@ -58,6 +60,19 @@ def run_job(job: Job, executor: Executor) -> Estimate:
     finally:
         staging.release()
     return estimate._replace(resumed=resumed)
+
+
+def _absent_companions(job: Job) -> dict[str, Location]:
+    """`--force` replaces a checkpoint, and not the other files of its folder."""
+    absent = {}
+    for name, original in job.companions.items():
+        present, span = (job.target / name).span(), original.require()
+        if present is None:
+            absent[name] = original
+        elif present.length != span.length or present.read() != span.read():
+            message = f"{job.target / name} is kept, although {original} differs from it"
+            warnings.warn(message, PtreeWarning, stacklevel=1)
+    return absent
 
 
 def _writer_of(job: Job, executor: Executor) -> Writer:

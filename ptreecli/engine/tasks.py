@@ -11,6 +11,7 @@ from ptreecli.units import MiB
 
 TASK_BYTES = 16 * MiB
 _MOST_PIECES = 512
+_MOST_BATCHED = 32_768  # Each commit leaves a file, with a new copy of part of the index.
 _MOST_REMOTE_PIECES = 4  # Each costs a round trip, so they are better spread over threads.
 _MOST_REMOTE_BATCHED = 64  # The commit of a batch costs several.
 
@@ -57,9 +58,9 @@ def group(pieces: Sequence[Piece], *, remote: bool = False) -> list[list[int]]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for places in bound.values():
         kind, size = pieces[places[0]].kind, sum(pieces[place].size for place in places)
-        most = _MOST_PIECES
-        if remote:
-            most = _MOST_REMOTE_BATCHED if pieces[places[0]].is_batched else _MOST_REMOTE_PIECES
+        most = _MOST_REMOTE_PIECES if remote else _MOST_PIECES
+        if pieces[places[0]].is_batched:
+            most = _MOST_REMOTE_BATCHED if remote else _MOST_BATCHED
         members, filled = filling.get(kind, ([], 0))
         if not members or filled + size > TASK_BYTES or len(members) >= most:
             groups.append(members := [])

@@ -40,6 +40,9 @@ class Codec(NamedTuple):
     settings: str = "{}"
 
 
+CHECKED_ZSTD = Codec("zstd", '{"checksum":true}')
+
+
 class Encoding(NamedTuple):
     """The codecs in the order they were applied, and whether a CRC-32C of the result follows."""
 
@@ -53,7 +56,13 @@ class Encoding(NamedTuple):
     @property
     def verifies(self) -> bool:
         """Whether decoding would notice an altered value."""
-        return self.checksum or any(codec.name in _SELF_CHECKING for codec in self.codecs)
+        return self.checksum or self.verifies_by_decoding
+
+    @property
+    def verifies_by_decoding(self) -> bool:
+        """Whether the only checksum is a codec's own, which is met at the end of decoding."""
+        own = (codec.name in _SELF_CHECKING or codec == CHECKED_ZSTD for codec in self.codecs)
+        return not self.checksum and any(own)
 
     @property
     def compression(self) -> str:
@@ -174,6 +183,8 @@ class Decoder:
 
     def finish(self) -> None:
         """Call when no more will be read: what was read may yet turn out to be wrong."""
+        if self.chunk.encoding.verifies_by_decoding:
+            self.read_into(self.chunk.size, memoryview(bytearray()))
         if self.position == self.chunk.size and self.chunk.encoding.codecs:
             with self._decoding():
                 if self._stream.read(1):

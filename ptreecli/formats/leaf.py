@@ -22,7 +22,8 @@ from ptreecli.tree.record import leaves
 class ArrayLeaf(Shaped):
     """An array in a checkpoint, or one computed from such arrays. Index it to read from it.
 
-    A format or an edit implements `fill`. The other hooks have defaults that ask `inputs`.
+    Only `shape`, `dtype`, `ndim`, `size`, `nbytes`, `read`, `astype` and indexing are public.
+    Within ptree, a format or an edit implements `fill`; the other hooks by default ask `inputs`.
     """
 
     inputs: tuple[ArrayLeaf, ...] = ()

@@ -56,7 +56,7 @@ class ReadCost:
 
     def _of_chunk(self, leaf: ChunkedArray, index: Index, window: Window) -> int:
         layout, length = leaf.layout, self._length(leaf, index)
-        if layout.encoding.checksum or not length:
+        if layout.encoding.verifies or not length:
             return length  # None of it can be trusted until all of it is read.
         cell = windows.cell_window(index, layout.chunk)
         part = windows.relative(windows.intersect(window, cell) or (), cell)

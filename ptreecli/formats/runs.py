@@ -12,6 +12,10 @@ from ptreecli.storage.store import Location
 
 _STEP = re.compile(r"(?P<prefix>.*[_=-]|[a-z]*)(?P<number>[0-9]{1,18})(?P<suffix>\.[a-z]+)?")
 _STEP_SUFFIXES = (".zarr", ".ocdbt", ".safetensors", ".msgpack", ".npz", ".pt", ".pth", ".ckpt")
+_PART = re.compile(
+    r"(.*[_.-])?(rank|shard|part|layer|block|expert|worker|process|host|tp|pp)s?[_=-]?",
+    re.IGNORECASE,
+)
 _UNFINISHED = re.compile(
     rf".*(\.orbax-checkpoint-tmp(-[0-9]+)?|\.partial_save|{re.escape(SUFFIX)})|checkpoint_tmp"
 )
@@ -42,6 +46,8 @@ def find_run(probe: Probe) -> Run | None:
     for name in names:
         step = _STEP.fullmatch(name)
         if not step or name[0] == "." or is_unfinished(name) or "-of-" in name:
+            continue
+        if _PART.fullmatch(step["prefix"]):  # A piece of a model, which no later one supersedes.
             continue
         if step["suffix"] in (None, *_STEP_SUFFIXES):
             steps = series.setdefault((step["prefix"], step["suffix"] or ""), {})

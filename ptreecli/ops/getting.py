@@ -23,6 +23,7 @@ from ptreecli.tree.branches import open_node
 from ptreecli.tree.nodes import describe
 from ptreecli.tree.paths import Path, listing
 
+_BYTES_AS_JSON = 64  # For each element: a Python number, and its text.
 _EDGE = 3
 _SHOWN_WHOLE = 1000
 
@@ -87,8 +88,11 @@ def _printable(array: Array) -> Array:
     return array.astype(np.float32 if element.kind == "float" else np.int8)
 
 
-def values(leaf: ArrayLeaf) -> Any:
+def values(leaf: ArrayLeaf, budget: int) -> Any:
     """All elements as nested lists; a complex number is a pair."""
+    if leaf.size * _BYTES_AS_JSON > budget:
+        hint = "Take a part with --slice, save it with -o FILE.npy, or raise --max-memory."
+        raise UsageError(f"as JSON, {leaf.signature} does not fit the memory budget", hint=hint)
     array = _printable(leaf.read())
     if leaf.element.kind == "complex":
         array = np.stack([array.real, array.imag], axis=-1)

@@ -116,11 +116,14 @@ def _without_opaque(tree: Any, inputs: Sequence[Checkpoint]) -> Any:
         for item in checkpoint.unread_items:
             message = f"{checkpoint.location}: the item {item!r} is not a tree, and is left out"
             warnings.warn(message, PtreeWarning, stacklevel=1)
-    opaque = [path for path, leaf in leaves(tree) if isinstance(leaf, Opaque)]
+    opaque = {path: leaf for path, leaf in leaves(tree) if isinstance(leaf, Opaque)}
     if not opaque:
         return tree
     if isinstance(tree, Opaque):
         raise UsageError(f"there is nothing to write: the input is {tree.description}")
     message = f"left out {plural(len(opaque), 'leaf', 'leaves')} that ptree cannot read"
-    warnings.warn(f"{message}: {listing(opaque)}", PtreeWarning, stacklevel=1)
+    example = next(iter(opaque.values())).description
+    warnings.warn(
+        f"{message}: {listing(opaque)} (the first is {example})", PtreeWarning, stacklevel=1
+    )
     return surgery.remove(tree, opaque)

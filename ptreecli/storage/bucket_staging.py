@@ -19,7 +19,7 @@ from ptreecli.storage.journal import BucketJournal
 from ptreecli.storage.lease import Lease
 from ptreecli.storage.requests import ask_each
 from ptreecli.storage.staging import SUFFIX, Staging
-from ptreecli.storage.store import Location
+from ptreecli.storage.store import Location, Stamp
 
 _BUILDING = b"Wait for it, or run it again: with --resume, it goes on from where it stopped."
 
@@ -46,8 +46,13 @@ class BucketStaging(Staging):
     def claim(self) -> None:
         self._lease.acquire()
         self._is_claimed = True
-        if record := self._store.fetch(self._swap):
-            self._finish_swap(**json.loads(record))
+        if not (text := self._store.fetch(self._swap)):
+            return
+        record, present = json.loads(text), self._versions()
+        if f"/{UNFINISHED}" in present or present.items() <= record["versions"].items():
+            self._finish_swap(record["old"], record["last"])
+        else:  # The swap got to its end, or someone has put something newer there since.
+            self._store.delete(self._swap)
 
     def holds_leftovers(self) -> bool:
         return self._store.fetch(_marker(self._target)) == _BUILDING
@@ -72,13 +77,14 @@ class BucketStaging(Staging):
             self._store.delete(_marker(self.output.key))
         if self.output.key == self._target:
             return
-        present = self._objects(self._target)
+        present = self._versions()
         if present and replaces is None:
             raise StorageError("appeared while it was being written", file=self._shown)
         old = [name for name in present if not name or (replaces and replaces(name[1:]))]
-        record = {"old": old, "last": [key.removeprefix(self._new) for key in last]}
+        final = [key.removeprefix(self._new) for key in last]
+        record = {"old": old, "last": final, "versions": present}
         Location(self._store, self._swap).write(json.dumps(record).encode())
-        self._finish_swap(**record)
+        self._finish_swap(old, final)
 
     def release(self) -> None:
         # What cannot be removed now is removed by the next run.
@@ -97,10 +103,13 @@ class BucketStaging(Staging):
     def _shown(self) -> str:
         return self._store.describe(self._target)
 
-    def _objects(self, key: str) -> dict[str, int]:
-        """Sizes, by what follows `key` in each name: nothing for a file, or `/` and a path."""
-        found = {f"/{name}": stamp.size for name, stamp in self._store.scan(key).items()}
-        return found | ({"": stamp.size} if (stamp := self._store.stat(key)) else {})
+    def _objects(self, key: str) -> dict[str, Stamp]:
+        """By what follows `key` in each name: nothing for a file, or `/` and a path."""
+        found = {f"/{name}": stamp for name, stamp in self._store.scan(key).items()}
+        return found | ({"": stamp} if (stamp := self._store.stat(key)) else {})
+
+    def _versions(self) -> dict[str, str]:
+        return {name: stamp.version for name, stamp in self._objects(self._target).items()}
 
     def _finish_swap(self, old: list[str], last: list[str]) -> None:
         """Repeatable, since the new copy stays whole until the record is gone."""
@@ -119,11 +128,11 @@ class BucketStaging(Staging):
             raise
         self._store.delete(self._swap)
 
-    def _replace(self, old: list[str], new: dict[str, int], last: list[str], advice: str) -> None:
+    def _replace(self, old: list[str], new: dict[str, Stamp], last: list[str], advice: str) -> None:
         store, marker = self._store, _marker(self._target)
 
         def copy(name: str) -> None:
-            uploads.copy(store, self._new + name, self._target + name, new[name])
+            uploads.copy(store, self._new + name, self._target + name, new[name].size)
 
         if "" in old and "" not in new:
             store.delete(self._target)

@@ -71,6 +71,7 @@ class LocalStaging(Staging):
         with reporting("write", self._shown):
             occupied = os.path.lexists(self._target)
             if occupied and replaces and os.path.isdir(self._target):
+                syscalls.flush_tree(self._new)  # Now, since files may appear while it waits.
                 self._keep_strangers(replaces)
             if occupied and os.path.isdir(self._target) == os.path.isdir(self._new):
                 with suppress(OSError):  # A private checkpoint stays private, where modes exist.
@@ -165,11 +166,14 @@ class LocalStaging(Staging):
 
     def _keep_strangers(self, replaces: Callable[[str], bool]) -> None:
         """Link into the new output whatever the target holds besides the old checkpoint."""
-        for folder, subfolders, names in os.walk(self._target):
+        made = []
+        for folder, subfolders, names in os.walk(self._target, onerror=_raise):
+            twin = os.path.join(self._new, os.path.relpath(folder, self._target))
+            if not os.path.lexists(twin):
+                made.append((folder, twin))
             links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
             if not (names or subfolders) and os.path.isdir(self._new):
-                empty = os.path.join(self._new, os.path.relpath(folder, self._target))
-                os.makedirs(empty, exist_ok=True)
+                os.makedirs(twin, exist_ok=True)
             for name in names + links:
                 original = os.path.join(folder, name)
                 key = os.path.relpath(original, self._target)
@@ -185,6 +189,13 @@ class LocalStaging(Staging):
                         file=self._shown,
                         hint="Move it away, or choose another output.",
                     ) from error
+        for folder, twin in reversed(made):
+            with suppress(OSError):
+                shutil.copymode(folder, twin)
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _remove_folder(root: str) -> None:

@@ -15,6 +15,9 @@ from ptreecli.storage.store import InMemory, Location, Sink, Span, damaged
 
 MANIFEST = "manifest.ocdbt"
 
+# Small nodes, because a commit writes anew every node that it touches.
+_CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 256 * 1024}
+_NUMBERED = re.compile(r"manifest\.[0-9a-f]{16}")
 _OWN_FILE = re.compile(
     r"(ocdbt\.process_\w+/)?(manifest\.(ocdbt|[0-9a-f]{16})|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})"
 )
@@ -61,7 +64,15 @@ class _Index:
         self._files: dict[str, Location] = {}
 
     def manifest(self) -> Any:
-        return self._decode(MANIFEST, (self._folder / MANIFEST).require(), None)
+        span = (self._folder / MANIFEST).require()
+        try:
+            return self._decode(MANIFEST, span, None)
+        except DamageError:
+            # It may hold only the configuration, with the versions in numbered manifests.
+            numbered = sorted(filter(_NUMBERED.fullmatch, self._folder.entries() or ()))
+            if not numbered:
+                raise
+        return self._decode(numbered[-1], (self._folder / numbered[-1]).require(), None)
 
     def node(self, reference: str) -> Any:
         kind, base, name, _, length = reference.split(":")
@@ -132,7 +143,7 @@ class _BatchStore(MountedStore):
     def _write(self, where: dict[str, Any]) -> None:
         import tensorstore
 
-        spec = {"driver": "ocdbt", "config": {"max_inline_value_bytes": 1024}, **where}
+        spec = {"driver": "ocdbt", "config": _CONFIG, **where}
         try:
             with tensorstore.Transaction(atomic=True) as transaction:
                 database = tensorstore.KvStore.open(spec, transaction=transaction).result()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ptreecli as pt
 from ptreecli.formats import codecs
 from ptreecli.units import MiB
-from tests.support import assert_same, random_array
+from tests.support import assert_same, flip_bit, random_array
 
 shapes = st.lists(st.integers(1, 12), max_size=3)
 
@@ -71,3 +71,18 @@ def test_a_codec_that_cannot_stream_is_announced(ptree, tmp_path):
     zarr.create_array(tmp_path / "in", data=array, chunks=array.shape, compressors=blosc)
     result = ptree("convert", tmp_path / "in", tmp_path / "out", "--max-memory", "1MiB", "-n")
     assert "cannot be streamed" in result.err
+
+
+@pytest.mark.parametrize("output", ["out.zarr", "out.safetensors"])
+@pytest.mark.parametrize("codec", [zarr.codecs.GzipCodec(), zarr.codecs.ZstdCodec(checksum=True)])
+def test_a_codecs_own_checksum_is_checked_beyond_the_edge(ptree, tmp_path, codec, output):
+    array, group = random_array((100_000,), "uint8"), zarr.open_group(tmp_path / "in")
+    group.create_array("w", data=array, chunks=(60_000,), compressors=codec)
+    flip_bit(tmp_path / "in/w/c/1", 20_000)
+    result = ptree("convert", tmp_path / "in", tmp_path / output, "--max-memory", "64KiB", status=2)
+    assert "chunk c/1" in result.err
+
+
+def test_json_of_a_large_array_is_refused(ptree, tmp_path):
+    source = one_chunk(tmp_path / "in", np.ones(100_000, np.float32))
+    assert "--slice" in ptree("get", source, "w", "--json", "--max-memory=1MiB", status=2).err

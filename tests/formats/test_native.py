@@ -130,3 +130,31 @@ def test_a_higher_version_says_to_upgrade(tmp_path):
     root.write_text(json.dumps(document))
     with pytest.raises(FormatError, match="Upgrade"):
         pt.open(root.parent)
+
+
+def test_a_database_of_many_leaves_is_not_mostly_old_indexes(tmp_path):
+    path = saved(tmp_path / "out.ocdbt", {str(n): normal((240,), n) for n in range(3000)})
+    sizes = [file.stat().st_size for file in path.rglob("*") if file.is_file()]
+    assert len(sizes) < 5 and sum(sizes) < 3 * 3000 * 960
+
+
+def test_a_database_with_numbered_manifests(tmp_path):
+    base = f"file://{tmp_path}/db/"
+    kvstore = {"driver": "ocdbt", "base": base, "config": {"manifest_kind": "numbered"}}
+    spec = {"driver": "zarr3", "kvstore": kvstore}
+    ts.open(spec, create=True, dtype="float32", shape=[3]).result()[...] = normal(3)
+    assert_same(pt.load(tmp_path / "db"), normal(3))
+
+
+def test_thousands_of_tiny_chunks_are_packed_as_they_are(ptree, tmp_path):
+    array = normal(8200)
+    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": f"file://{tmp_path}/in/"}}
+    layout = ts.ChunkLayout(chunk_shape=[2])
+    with ts.Transaction(atomic=True) as transaction:
+        options = {"dtype": "float32", "shape": array.shape, "chunk_layout": layout}
+        ts.open(spec, create=True, transaction=transaction, **options).result()[...] = array
+    assert (
+        ptree("convert", tmp_path / "in", tmp_path / "out", "--json").json["plan"]["encoded"] == 0
+    )
+    assert len(list((tmp_path / "out/%root/c").iterdir())) == 2
+    assert_same(zarr.open_array(tmp_path / "out/%root")[:], array)

@@ -338,3 +338,17 @@ def test_without_the_extra(ptree, bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore.session", None)
     with servers.environment({"AWS_REGION": "with-no-client-yet"}):
         assert "'cloud' extra" in ptree("inspect", bucket / "m", status=2).err
+
+
+def test_a_swap_that_was_cut_off_never_overwrites_newer_data(ptree, bucket, tmp_path, monkeypatch):
+    def cut_off(*_):
+        raise StorageError("cut off")
+
+    target = saved(bucket / "m.safetensors", {"version": 1})
+    with monkeypatch.context() as patched, pytest.raises(StorageError, match="is whole at"):
+        patched.setattr(uploads, "copy", cut_off)
+        pt.save(target, {"version": 2}, force=True)
+    newer = saved(tmp_path / "m.safetensors", {"version": 3})
+    bucket.put("m.safetensors", newer.read_bytes())
+    assert "already exists" in ptree("convert", newer, target, status=2).err
+    assert pt.load(target) == {"version": 3}

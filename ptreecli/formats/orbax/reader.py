@@ -10,7 +10,7 @@ from ptreecli.formats import runs
 from ptreecli.formats.checkpoint import Attachment, Checkpoint, Extras
 from ptreecli.formats.documents import parsing, read_json, read_object
 from ptreecli.formats.orbax import files
-from ptreecli.formats.orbax.tree import TreeReader
+from ptreecli.formats.orbax.tree import TreeReader, looks_like_tree_file
 from ptreecli.formats.probe import Probe
 from ptreecli.storage.ocdbt import MANIFEST
 from ptreecli.storage.store import damaged, missing
@@ -87,6 +87,7 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
         name: {each.file, files.COMMIT_MARKER}.__contains__ for name, each in attachments.items()
     }
     for name, item in trees.items():
+        owners[name] = looks_like_tree_file  # In case it is too damaged to say.
         with checkpoint.noting_faults():
             reader = TreeReader(checkpoint, item, Path(name) if len(trees) > 1 else ROOT)
             checkpoint.tree[name], owners[name] = reader.read(), reader.owns
@@ -96,6 +97,8 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
 
     def owns(key: str) -> bool:
         name, _, inner = key.partition("/")
+        if handlers and name not in handlers:  # The user's, even if it reads as an item.
+            return key in files.OWN_FILES
         return key in files.OWN_FILES or (name in owners and owners[name](inner))
 
     checkpoint.owns = owns

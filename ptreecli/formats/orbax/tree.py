@@ -17,7 +17,7 @@ from ptreecli.formats.orbax import files
 from ptreecli.formats.orbax.notes import for_rank, read_notes
 from ptreecli.formats.probe import Probe
 from ptreecli.formats.zarr.array import ChunkedArray
-from ptreecli.formats.zarr.files import owner_of, stray_chunks
+from ptreecli.formats.zarr.files import folders_of, owner_of, stray_chunks
 from ptreecli.formats.zarr.layout import V2_METADATA, V3_METADATA, read_layout
 from ptreecli.storage import ocdbt
 from ptreecli.storage.requests import ask_each
@@ -45,6 +45,16 @@ class _Stored(NamedTuple):
     type: str
 
 
+def _is_side_file(key: str) -> bool:
+    own = key in files.OWN_FILES or key.startswith(f"{files.ARRAY_METADATA}/process_")
+    return own or ocdbt.is_database_file(key)
+
+
+def looks_like_tree_file(key: str) -> bool:
+    """Whether a file would be part of an Orbax tree, whatever arrays that has."""
+    return _is_side_file(key) or owner_of(key, folders_of(key)) is not None
+
+
 class TreeReader:
     """`prefix` is where the tree will lie in the checkpoint, for messages."""
 
@@ -56,7 +66,8 @@ class TreeReader:
         if self._is_typed:
             self._metadata = read_object(self._folder / files.TREE_METADATA, MAX_MANIFEST_BYTES)
         self._array_file = V3_METADATA if self._metadata.get("use_zarr3") else V2_METADATA
-        self._is_database = probe.holds(ocdbt.MANIFEST) or self._metadata.get("use_ocdbt")
+        declared = self._metadata.get("use_ocdbt")
+        self._is_database = probe.holds(ocdbt.MANIFEST) if declared is None else declared
         self._arrays: set[str] = set()
 
     @property
@@ -85,9 +96,7 @@ class TreeReader:
             return _nest(entries, 0)
 
     def owns(self, key: str) -> bool:
-        if key in files.OWN_FILES or key.startswith(f"{files.ARRAY_METADATA}/process_"):
-            return True
-        return ocdbt.is_database_file(key) or owner_of(key, self._arrays) is not None
+        return _is_side_file(key) or owner_of(key, self._arrays) is not None
 
     def _typed_entries(self) -> list[tuple[Path, Any]]:
         file, entries = self._folder / files.TREE_METADATA, []

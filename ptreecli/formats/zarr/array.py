@@ -62,7 +62,7 @@ class ChunkedArray(ArrayLeaf):
 
     @property
     def has_checksums(self) -> bool:
-        return self.layout.encoding.verifies or self.layout.zstd_checksum
+        return self.layout.encoding.verifies
 
     @property
     def overhead(self) -> int:

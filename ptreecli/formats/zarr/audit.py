@@ -82,4 +82,4 @@ def _essence(document: Any) -> object:
     except (DamageError, FormatError):
         return document["shape"]
     encoding = layout.encoding.compression, layout.encoding.checksum
-    return layout._replace(fill=(fill, encoding), encoding=Encoding(), zstd_checksum=False)
+    return layout._replace(fill=(fill, encoding), encoding=Encoding())

@@ -54,11 +54,15 @@ def kept_layout(
         return None
     if stored.big_endian or stored.order or (most and stored.chunk_bytes > most):
         return None
+    if stored.encoding.verifies_by_decoding:
+        return None
     if tile is not None and not all(map(_fits, stored.chunk, tile, leaf.shape)):
         return None
     shard = None if stored.shard == stored.chunk else stored.shard
-    if shard and most and math.prod(shard) * leaf.element.size > most:
-        shard = _shard(stored.grid, stored.chunk, most // stored.chunk_bytes)
+    too_large = shard and most and math.prod(shard) * leaf.element.size > most
+    too_many = not shard and math.prod(stored.grid) > _MOST_CHUNKS_IN_A_FILE
+    if too_large or (too_many and stored.chunk_bytes < _SMALL_SHARD_BYTES):
+        shard = _shard(stored.grid, stored.chunk, (most or FILE_BYTES) // stored.chunk_bytes)
     return Layout(leaf.element, leaf.shape, stored.chunk, _ENCODINGS[compression], shard)
 
 

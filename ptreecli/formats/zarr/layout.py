@@ -13,7 +13,7 @@ from ptreecli.arrays import windows
 from ptreecli.arrays.dtypes import BY_NAME, BY_TYPE_CODE, ElementType
 from ptreecli.arrays.windows import Shape
 from ptreecli.errors import FormatError
-from ptreecli.formats.codecs import CHECKSUM_BYTES, KNOWN_CODECS, Codec, Encoding
+from ptreecli.formats.codecs import CHECKED_ZSTD, CHECKSUM_BYTES, KNOWN_CODECS, Codec, Encoding
 from ptreecli.formats.documents import compact_json, parsing, read_object
 from ptreecli.formats.limits import MAX_CHUNKS, MAX_HEADER_BYTES, check_limit, checked_shape
 from ptreecli.storage.store import Location
@@ -47,7 +47,6 @@ class Layout(NamedTuple):
     order: tuple[int, ...] | None = None  # The axes from slowest to fastest, if not C order.
     index_first: bool = False
     index_checksum: bool = True
-    zstd_checksum: bool = False  # The metadata says that the frames hold their own.
 
     @property
     def file(self) -> Shape:
@@ -176,7 +175,6 @@ def _parse_v2(document: dict[str, Any]) -> Layout:
         separator=document.get("dimension_separator") or ".",
         big_endian=code[0] == ">",
         order={"C": None, "F": tuple(reversed(range(len(shape))))}[document["order"]],
-        zstd_checksum=any(step["id"] == "zstd" and bool(step.get("checksum")) for step in steps),
     )
 
 
@@ -241,7 +239,6 @@ def _with_codecs(layout: Layout, codecs: list[tuple[str, Any]]) -> Layout:
         encoding=encoding,
         big_endian=_is_big(codecs),
         order=None if order == axes else order,
-        zstd_checksum=any(name == "zstd" and bool(each.get("checksum")) for name, each in codecs),
     )
 
 
@@ -262,7 +259,8 @@ def _encoding(steps: list[tuple[str, Any]], *, checksum: bool) -> Encoding:
                 raise UnsupportedArrayError(f"a zarr array with a filter to dtype {dtype:.60}")
         # These say all that decoding needs in their own headers.
         described = name in ("zstd", "gzip", "blosc")
-        codecs.append(Codec(name) if described else Codec(name, compact_json(settings)))
+        codec = Codec(name) if described else Codec(name, compact_json(settings))
+        codecs.append(CHECKED_ZSTD if name == "zstd" and settings.get("checksum") else codec)
     return Encoding(tuple(codecs), checksum)
 
 
