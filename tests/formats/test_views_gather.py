@@ -24,6 +24,6 @@ def test_any_strides_gap_and_block_give_numpys_window(axes, data):
         for block in (16, 50, 4096):
             out = np.zeros(windows.extents(window), stored.dtype)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(raw, "_GAP_WORTH_READING", gap)
+                patch.setattr(raw, "GAP_WORTH_READING", gap)
                 raw.gather(read_into, strides, window, out, block)
             assert np.array_equal(out, array[windows.selector(window)])
