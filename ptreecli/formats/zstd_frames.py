@@ -54,7 +54,7 @@ def _walk(chunk: Chunk) -> Generator[tuple[int, int], int, None]:
         nonlocal at
         at += length
         if at > end:
-            raise chunk.damage("truncated", "is cut short")
+            raise chunk.damage("truncated", "is cut short, or a length in it is damaged")
         return at - length, length
 
     decoded: int | None = 0
