@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -40,7 +41,8 @@ class BucketStore(Store):
 
     @property
     def service(self) -> Service:
-        if self._service is None:
+        # After a fork, two processes on one connection would get each other's answers.
+        if self._service is None or self._service.process != os.getpid():
             self._service = self._kind.shared(self._endpoint)
         return self._service
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ptreecli.errors import StorageError
+from ptreecli.storage.ranges import Body
 from ptreecli.storage.s3 import RequestError
 from ptreecli.storage.store import Stamp, changed, truncated
 from ptreecli.units import KiB, MiB
@@ -28,7 +29,7 @@ class Download:
     def __init__(self, store: BucketStore, key: str, stamp: Stamp, *, ahead: bool) -> None:
         self._store, self._key, self._stamp, self._ahead = store, key, stamp, ahead
         self._name = store.describe(key)
-        self._body: Any = None
+        self._body: Body | None = None
         self._position = self._end = 0  # Of the open response.
         self._run = 0  # The bytes read since the last jump.
 
@@ -41,55 +42,56 @@ class Download:
         at = offset
         while at < stop:
             try:
-                piece = self._store.service.attempt(
+                at += self._store.service.attempt(
                     "read",
                     self._name,
-                    lambda: self._next_piece(at, stop),  # noqa: B023
+                    lambda: self._read_some(at, buffer[at - offset :]),  # noqa: B023
                 )
             except RequestError as error:
                 if error.status in (404, 416):
                     raise changed(self._name) from None
                 raise
-            buffer[at - offset : at - offset + len(piece)] = piece
-            at += len(piece)
         self._run += len(buffer)
 
     def close(self) -> None:
         if self._body is not None and self._end - self._position <= _CHEAPER_THAN_A_REQUEST:
             with suppress(Exception):  # Reading to the end lets the connection be used again.
-                self._body.read()
+                self._skip_to(self._body, self._end)
         self._drop()
 
-    def _next_piece(self, start: int, stop: int) -> bytes:
+    def _read_some(self, start: int, buffer: memoryview) -> int:
         is_near = 0 <= start - self._position <= _CHEAPER_THAN_A_REQUEST
         try:
-            if self._body is None or not is_near or start >= self._end:
-                self._request(start, stop)
-            while self._position < start:
-                self._take(start - self._position)
-            return self._take(min(stop, self._end, start + _PIECE) - start)
+            body = self._body
+            if body is None or not is_near or start >= self._end:
+                body = self._request(start, start + len(buffer))
+            self._skip_to(body, start)
+            return self._take(body, buffer[: min(self._end - start, _PIECE)])
         except BaseException:
             self._drop()
             raise
 
-    def _take(self, most: int) -> bytes:
-        piece: bytes = self._body.read(most)
-        if not piece:
-            raise ConnectionError("the download broke off")
-        self._position += len(piece)
-        return piece
+    def _skip_to(self, body: Body, position: int) -> None:
+        while self._position < position:
+            self._take(body, memoryview(bytearray(position - self._position)))
 
-    def _request(self, start: int, stop: int) -> None:
+    def _take(self, body: Body, buffer: memoryview) -> int:
+        count = body.readinto(buffer)
+        if not count:
+            raise ConnectionError("the download broke off")
+        self._position += count
+        return count
+
+    def _request(self, start: int, stop: int) -> Body:
         self.close()
         end = self._range_end(start, stop)
-        answer = self._store.service.client.get_object(
-            Bucket=self._store.bucket, Key=self._key, Range=f"bytes={start}-{end - 1}"
-        )
-        self._body, self._position, self._end = answer["Body"], start, end
-        if answer.get("ETag", "").strip('"') != self._stamp.version:
+        answer = self._store.service.ranges.get(self._store.bucket, self._key, start, end)
+        self._body, self._position, self._end = answer.body, start, end
+        if answer.etag.strip('"') != self._stamp.version:
             raise changed(self._name)
-        if answer.get("ContentLength") != end - start:
+        if answer.length != end - start:
             raise StorageError("cannot read: the server ignores byte ranges", file=self._name)
+        return answer.body
 
     def _range_end(self, start: int, stop: int) -> int:
         """The longer reads have followed each other, the further the next range reaches."""

@@ -8,10 +8,10 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any, TypeVar
 
 from ptreecli.errors import MissingExtraError, StorageError
+from ptreecli.storage.ranges import Ranges
 
 Answer = TypeVar("Answer")
 
@@ -60,9 +60,10 @@ class Service:
 
     @classmethod
     def shared(cls, endpoint: str | None) -> Service:
-        """One for each set of settings, since a client is slow to make and keeps connections."""
+        """One for each process and set of settings, since a client is slow to make and keeps
+        connections."""
         settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-        key = (cls.scheme, endpoint, *settings)
+        key = (os.getpid(), cls.scheme, endpoint, *settings)
         with _connecting:
             if key not in _services:
                 _services[key] = cls(endpoint)
@@ -74,19 +75,19 @@ class Service:
             from botocore.exceptions import BotoCoreError
         except ImportError:
             raise MissingExtraError.of("cloud", f"{self.scheme}://") from None
+        self.process = os.getpid()
         self.anonymous = self._has_answered = False
         attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
         self._attempts = max(int(attempts), 1) if attempts.isdecimal() else _ATTEMPTS
         try:
             session = botocore.session.Session()
-            parsers = session.get_component("response_parser_factory")
-            parsers.set_parser_defaults(timestamp_parser=_parse_time)
             self.client = self._connect(session, endpoint)
         except (BotoCoreError, ValueError) as error:
             message = f"the settings for {self.scheme}:// are wrong: {_scrubbed(error)}"
             raise StorageError(message) from None
         self.client.meta.events.register("before-sign.s3", _do_not_wait_for_continue)
         _parse_less(self.client)
+        self.ranges = Ranges(self.client, session.get_config_variable("ca_bundle"))
 
     @property
     def custom_endpoint(self) -> str | None:
@@ -181,22 +182,15 @@ def _scrubbed(text: object) -> str:
     return shown
 
 
-def _parse_time(text: str) -> datetime:
-    """botocore's parser takes most of the time of a long listing."""
-    try:
-        return datetime.fromisoformat(text)
-    except (TypeError, ValueError):
-        from botocore.utils import parse_timestamp
-
-        parsed: datetime = parse_timestamp(text)
-        return parsed
-
-
 def _parse_less(client: Any) -> None:
-    """botocore looks for some fifty fields in each answer, which is a fifth of a request's work."""
-    for operation in ("GetObject", "PutObject"):
-        fields = client.meta.service_model.operation_model(operation).output_shape.members
-        for name in fields.keys() - {"Body", "ETag", "ContentLength"}:
+    """botocore spends most of a listing, and a fifth of other requests, on fields of no use."""
+
+    def fields_of(operation: str) -> Any:
+        return client.meta.service_model.operation_model(operation).output_shape.members
+
+    listed = fields_of("ListObjectsV2")["Contents"].member.members
+    for fields in (fields_of("GetObject"), fields_of("PutObject"), listed):
+        for name in fields.keys() - {"Body", "ETag", "ContentLength", "Key", "Size"}:
             del fields[name]
 
 

@@ -131,6 +131,7 @@ class Request:
     query: str
     headers: dict
     size: int
+    connection: socket.socket
     answered: int = 0  # The bytes of the answer's body that were sent.
 
     @property
@@ -155,9 +156,12 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, tls=None):
         super().__init__((LOOPBACK, 0), _Relay)
-        self.upstream_port, self.url = upstream_port, f"http://{LOOPBACK}:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://{LOOPBACK}:{self.server_port}"
+        self.upstream_port = upstream_port
         self.requests = []
         self.disturb = lambda request: None
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -186,7 +190,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         if len(body) < int(headers.get("content-length", 0)):
             raise ConnectionError
         path, _, query = self.path.partition("?")
-        request = Request(self.command, unquote(path[1:]), query, headers, len(body))
+        request = Request(self.command, unquote(path[1:]), query, headers, len(body), self.request)
         self.server.requests.append(request)
         fault = self.server.disturb(request)
         if isinstance(fault, int):

@@ -1,0 +1,150 @@
+"""Asks for byte ranges of objects, at a fraction of the CPU that botocore takes for each.
+
+botocore makes the first request to a bucket, which shows where it lies and how to sign for it.
+Later ones are only signed by botocore, and go out on plain connections. Whatever does not get
+exactly the expected answer is asked again through botocore, which redirects or explains.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import ssl
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote, urlsplit
+
+
+class Body(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Answer(NamedTuple):
+    body: Body
+    etag: str
+    length: int | None
+
+
+class _Route(NamedTuple):
+    """How to reach a bucket. A key goes after `path`, and `context` tells the signer what to do."""
+
+    scheme: str
+    host: str
+    path: str
+    context: dict[str, Any]
+
+
+class Ranges:
+    """Threads may share one."""
+
+    def __init__(self, client: Any, ca_bundle: str | None) -> None:
+        self._client, self._ca_bundle = client, ca_bundle
+        self._routes: dict[str, _Route] = {}
+        self._idle: dict[tuple[str, str], list[HTTPConnection]] = {}
+        client.meta.events.register("after-call.s3.GetObject", _show_request)
+
+    def get(self, bucket: str, key: str, start: int, stop: int) -> Answer:
+        covered = f"{start}-{stop - 1}"
+        if route := self._routes.get(bucket):
+            if answer := self._directly(route, key, covered):
+                return answer
+            self._routes.pop(bucket, None)  # So that a busy server is not asked everything twice.
+        parsed = self._client.get_object(Bucket=bucket, Key=key, Range=f"bytes={covered}")
+        if route := _route_of(key, *parsed["Request"]):
+            self._routes[bucket] = route
+        return Answer(parsed["Body"], parsed.get("ETag", ""), parsed.get("ContentLength"))
+
+    def _directly(self, route: _Route, key: str, covered: str) -> Answer | None:
+        path = route.path + quote(key)
+        headers = self._signed(route, path, {"Range": f"bytes={covered}"})
+        idle = self._idle.setdefault((route.scheme, route.host), [])
+        try:
+            connection = self._connection(route, idle)
+        except OSError:
+            return None
+        try:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+        except (OSError, HTTPException):
+            connection.close()
+            return None
+        body, sent = _DirectBody(response, connection, idle), response.getheader("Content-Range")
+        if response.status == 206 and str(sent).startswith(f"bytes {covered}/"):
+            return Answer(body, response.getheader("ETag", ""), response.length)
+        body.close()
+        return None
+
+    def _signed(self, route: _Route, path: str, headers: dict[str, str]) -> dict[str, str]:
+        from botocore.awsrequest import AWSRequest
+
+        request = AWSRequest("GET", f"{route.scheme}://{route.host}{path}", headers)
+        request.context = dict(route.context)
+        events = self._client.meta.events
+        events.emit("request-created.s3.GetObject", request=request, operation_name="GetObject")
+        prepared = request.prepare()
+        events.emit("before-send.s3.GetObject", request=prepared)
+        return {"User-Agent": "ptree", **prepared.headers}
+
+    def _connection(self, route: _Route, idle: list[HTTPConnection]) -> HTTPConnection:
+        with suppress(IndexError):
+            return idle.pop()
+        config = self._client.meta.config
+        connection = (
+            HTTPSConnection(route.host, timeout=config.connect_timeout, context=self._tls)
+            if route.scheme == "https"
+            else HTTPConnection(route.host, timeout=config.connect_timeout)
+        )
+        connection.connect()
+        connection.sock.settimeout(config.read_timeout)
+        return connection
+
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Trusts what botocore trusts."""
+        from botocore.httpsession import get_cert_path
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        named = self._ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
+        context.load_verify_locations(named or get_cert_path(True))
+        return context
+
+
+class _DirectBody:
+    """Once it has been read to its end, its connection serves another request."""
+
+    def __init__(
+        self, response: HTTPResponse, connection: HTTPConnection, idle: list[HTTPConnection]
+    ) -> None:
+        self._response, self._connection, self._idle = response, connection, idle
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        try:
+            return self._response.readinto(buffer)
+        except (OSError, HTTPException) as error:
+            raise ConnectionError from error
+
+    def close(self) -> None:
+        self._response.close()
+        if self._response.length == 0 and not self._response.will_close:
+            self._idle.append(self._connection)
+        else:
+            self._connection.close()
+
+
+def _show_request(http_response: Any, parsed: Any, context: Any, **_: object) -> None:
+    parsed["Request"] = http_response.url, context
+
+
+def _route_of(key: str, url: str, context: dict[str, Any]) -> _Route | None:
+    """None if there is more to the way than a host and a path, such as a proxy."""
+    from botocore.utils import get_environ_proxies
+
+    parts = urlsplit(url)
+    if get_environ_proxies(url).get(parts.scheme) or parts.username or parts.query:
+        return None
+    path = parts.path.removesuffix(quote(key))
+    lasting = {name: value for name, value in context.items() if name != "retries"}
+    return None if path == parts.path else _Route(parts.scheme, parts.netloc, path, lasting)
