@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from ptreecli.errors import MissingExtraError, StorageError
+from ptreecli.storage.ranges import Headers
 from ptreecli.storage.s3 import Service, is_set
 
 _ENDPOINT = "https://storage.googleapis.com"
@@ -32,11 +33,17 @@ class GoogleService(Service):
         self.anonymous, self._refreshing = self._credentials is None, threading.Lock()
         config = self._config(signed=False, addressing_style="path")
         client = session.create_client("s3", "auto", endpoint_url=endpoint, config=config)
-        client.meta.events.register("before-send.s3", self._translate)
+        client.meta.events.register("before-send.s3", self._before_send)
         return client
 
-    def _translate(self, request: Any, **_: object) -> None:
-        headers = request.headers
+    def _authorise(self, path: str, headers: Headers, region: str) -> Headers:
+        self._translate(headers)
+        return headers
+
+    def _before_send(self, request: Any, **_: object) -> None:
+        self._translate(request.headers)
+
+    def _translate(self, headers: Headers) -> None:
         for name in [name for name in headers if name.lower().startswith("x-amz-")]:
             headers["x-goog-" + name[len("x-amz-") :]] = headers.pop(name)
         headers.pop("If-Match", None)  # Google takes it only for reads.

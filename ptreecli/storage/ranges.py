@@ -1,8 +1,8 @@
 """Asks for byte ranges of objects, at a fraction of the CPU that botocore takes for each.
 
-botocore makes the first request to a bucket, which shows where it lies and how to sign for it.
-Later ones are only signed by botocore, and go out on plain connections. Whatever does not get
-exactly the expected answer is asked again through botocore, which redirects or explains.
+botocore makes the first request to a bucket, which shows its address and its region. Later ones go
+out on plain connections. Whatever does not get exactly the expected answer is asked again through
+botocore, which redirects or explains.
 """
 
 from __future__ import annotations
@@ -10,10 +10,15 @@ from __future__ import annotations
 import functools
 import os
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, urlsplit
+
+Headers = dict[str, str]
+Authorise = Callable[[str, Headers, str], Headers]
+"""From the path, the headers and the region of a GET to the headers to send."""
 
 
 class Body(Protocol):
@@ -29,19 +34,19 @@ class Answer(NamedTuple):
 
 
 class _Route(NamedTuple):
-    """How to reach a bucket. A key goes after `path`, and `context` tells the signer what to do."""
+    """How to reach a bucket. A key goes after `path`."""
 
     scheme: str
     host: str
     path: str
-    context: dict[str, Any]
+    region: str
 
 
 class Ranges:
     """Threads may share one."""
 
-    def __init__(self, client: Any, ca_bundle: str | None) -> None:
-        self._client, self._ca_bundle = client, ca_bundle
+    def __init__(self, client: Any, authorise: Authorise, ca_bundle: str | None) -> None:
+        self._client, self._authorise, self._ca_bundle = client, authorise, ca_bundle
         self._routes: dict[str, _Route] = {}
         self._idle: dict[tuple[str, str], list[HTTPConnection]] = {}
         client.meta.events.register("after-call.s3.GetObject", _show_request)
@@ -59,7 +64,8 @@ class Ranges:
 
     def _directly(self, route: _Route, key: str, covered: str) -> Answer | None:
         path = route.path + quote(key)
-        headers = self._signed(route, path, {"Range": f"bytes={covered}"})
+        asked = {"Host": route.host, "Range": f"bytes={covered}"}
+        headers = self._authorise(path, asked, route.region) | {"User-Agent": "ptree"}
         idle = self._idle.setdefault((route.scheme, route.host), [])
         try:
             connection = self._connection(route, idle)
@@ -76,17 +82,6 @@ class Ranges:
             return Answer(body, response.getheader("ETag", ""), response.length)
         body.close()
         return None
-
-    def _signed(self, route: _Route, path: str, headers: dict[str, str]) -> dict[str, str]:
-        from botocore.awsrequest import AWSRequest
-
-        request = AWSRequest("GET", f"{route.scheme}://{route.host}{path}", headers)
-        request.context = dict(route.context)
-        events = self._client.meta.events
-        events.emit("request-created.s3.GetObject", request=request, operation_name="GetObject")
-        prepared = request.prepare()
-        events.emit("before-send.s3.GetObject", request=prepared)
-        return {"User-Agent": "ptree", **prepared.headers}
 
     def _connection(self, route: _Route, idle: list[HTTPConnection]) -> HTTPConnection:
         with suppress(IndexError):
@@ -139,12 +134,13 @@ def _show_request(http_response: Any, parsed: Any, context: Any, **_: object) ->
 
 
 def _route_of(key: str, url: str, context: dict[str, Any]) -> _Route | None:
-    """None if there is more to the way than a host and a path, such as a proxy."""
+    """None if there is more to the way than a route can say: a proxy, or another signature."""
     from botocore.utils import get_environ_proxies
 
-    parts = urlsplit(url)
+    parts, signing = urlsplit(url), context.get("signing", {})
     if get_environ_proxies(url).get(parts.scheme) or parts.username or parts.query:
         return None
     path = parts.path.removesuffix(quote(key))
-    lasting = {name: value for name, value in context.items() if name != "retries"}
-    return None if path == parts.path else _Route(parts.scheme, parts.netloc, path, lasting)
+    if path == parts.path or signing.get("signing_name", "s3") != "s3":
+        return None
+    return _Route(parts.scheme, parts.netloc, path, signing.get("region", ""))

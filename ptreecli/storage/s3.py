@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ptreecli.errors import MissingExtraError, StorageError
-from ptreecli.storage.ranges import Ranges
+from ptreecli.storage import sigv4
+from ptreecli.storage.ranges import Headers, Ranges
 
 Answer = TypeVar("Answer")
 
@@ -87,7 +88,7 @@ class Service:
             raise StorageError(message) from None
         self.client.meta.events.register("before-sign.s3", _do_not_wait_for_continue)
         _parse_less(self.client)
-        self.ranges = Ranges(self.client, session.get_config_variable("ca_bundle"))
+        self.ranges = Ranges(self.client, self._authorise, session.get_config_variable("ca_bundle"))
 
     @property
     def custom_endpoint(self) -> str | None:
@@ -95,11 +96,17 @@ class Service:
         return None if re.search(r"\.amazonaws\.com(\.cn)?$", endpoint) else endpoint
 
     def _connect(self, session: Any, endpoint: str | None) -> Any:
-        self.anonymous = is_set("AWS_NO_SIGN_REQUEST") or session.get_credentials() is None
+        self._credentials = None if is_set("AWS_NO_SIGN_REQUEST") else session.get_credentials()
+        self.anonymous = self._credentials is None
         # botocore itself knows only AWS_DEFAULT_REGION.
         region = os.environ.get("AWS_REGION") or None
         config = self._config(signed=not self.anonymous)
         return session.create_client("s3", region, endpoint_url=endpoint, config=config)
+
+    def _authorise(self, path: str, headers: Headers, region: str) -> Headers:
+        if self._credentials is None:
+            return headers
+        return sigv4.signed(path, headers, region, self._credentials.get_frozen_credentials())
 
     def _config(self, *, signed: bool, **s3: Any) -> Any:
         from botocore import UNSIGNED

@@ -3,11 +3,18 @@
 import multiprocessing
 import socket
 import ssl
+from urllib.parse import quote
 
 import pytest
 import trustme
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ptreecli.errors import StorageError
+from ptreecli.storage import sigv4
 from ptreecli.storage.locate import locate
 from scripts.benchmarks import servers
 
@@ -103,3 +110,20 @@ def test_a_forked_process_has_connections_of_its_own(bucket, file):
     assert child.exitcode == 0
     (request,) = bucket.proxy.requests
     assert request.connection not in inherited
+
+
+@given(
+    key=st.text(min_size=1),
+    region=st.sampled_from(["us-east-1", "eu-north-1", "auto"]),
+    token=st.sampled_from([None, "Fwo/token+=="]),
+)
+def test_the_signature_is_botocores(key, region, token):
+    keys, path = Credentials("access", "se/cr+et", token), f"/{quote(key)}"
+    ours = sigv4.signed(path, {"Host": "host.invalid", "Range": "bytes=0-8"}, region, keys)
+    authorisation = ours.pop("Authorization")
+    request = AWSRequest("GET", f"https://host.invalid{path}", ours)
+    request.context["timestamp"] = ours["X-Amz-Date"]
+    signer = S3SigV4Auth(keys, "s3", region)
+    text = signer.string_to_sign(request, signer.canonical_request(request))
+    assert authorisation.endswith(f"Signature={signer.signature(text, request)}")
+    assert ours.get("X-Amz-Security-Token") == token
