@@ -10,7 +10,10 @@ def run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from ptreecli.cli.main import main
 
-    main(prog_name="ptree")
+    try:
+        main(prog_name="ptree")
+    finally:
+        gc.freeze()  # Or Python would search them all for garbage on its way out.
 
 
 if __name__ == "__main__":

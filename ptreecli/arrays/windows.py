@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -40,6 +41,7 @@ def selector(window: Window, outer: Window | None = None) -> tuple[Any, ...]:
     return (*[slice(start, stop) for start, stop in window], ...)
 
 
+@functools.lru_cache(maxsize=256)
 def grid_shape(shape: Shape, cell: Shape) -> Shape:
     """How many cells of shape `cell` cover each axis."""
     return tuple([-(-extent // step) for extent, step in zip(shape, cell, strict=True)])

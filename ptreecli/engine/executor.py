@@ -109,18 +109,24 @@ class Executor:
         # Taken from the end, largest first, so that no thread is left with a long task at last.
         waiting = sorted(range(len(tasks)), key=lambda place: (tasks[place].size, -place))
         running: dict[Future[Any], int] = {}
+
+        def fill() -> None:
+            while waiting and len(running) < self.jobs:
+                if running and cost(waiting[-1]) + sum(map(cost, running.values())) > self.budget:
+                    return
+                place = waiting.pop()
+                running[pool.submit(run, tasks[place])] = place
+
         with ThreadPoolExecutor(self.jobs, "ptree") as pool:
             try:
-                while waiting or running:
-                    room = self.budget - sum(map(cost, running.values()))
-                    fits = waiting and len(running) < self.jobs and cost(waiting[-1]) <= room
-                    if fits or not running:
-                        place = waiting.pop()
-                        running[pool.submit(run, tasks[place])] = place
-                        continue
+                fill()
+                while running:
                     done = wait(running, return_when=FIRST_COMPLETED).done
+                    places = {future: running.pop(future) for future in done}
+                    if not any(future.exception() for future in done):
+                        fill()  # First, so that no thread waits while the results are noted.
                     # What has succeeded is handed on before a failure ends the job.
                     for future in sorted(done, key=lambda each: each.exception() is not None):
-                        yield running.pop(future), future.result()
+                        yield places[future], future.result()
             finally:
                 called_off.set()

@@ -121,8 +121,8 @@ def _parts(path: Path, leaf: ArrayLeaf) -> Iterator[Part]:
         return
     layout = leaf.layout
     most = min(TASK_BYTES // layout.chunk_bytes, _MOST_CHUNKS)
-    for file_index in leaf.stored_files():
-        if ((leaf.origin / layout.key(file_index)).size() or 0) < layout.index_bytes:
+    for file_index, span in leaf.stored_files():
+        if span.length < layout.index_bytes:
             continue  # The quick check has reported it.
         for chunks in windows.slabs(layout.chunks_of(file_index), most):
             edges = zip(chunks, layout.chunk, leaf.shape, strict=True)

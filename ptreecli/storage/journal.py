@@ -94,8 +94,13 @@ class LocalJournal(Journal):
         return os.path.lexists(self._path)
 
     def _append(self, line: bytes) -> None:
-        with reporting("write", self._path), open(self._path, "ab") as file:
-            file.write(line)
+        with reporting("write", self._path):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            try:  # A file object would take twice the system calls, for every task.
+                while line:
+                    line = line[os.write(descriptor, line) :]
+            finally:
+                os.close(descriptor)
 
 
 class BucketJournal(Journal):

@@ -114,21 +114,17 @@ class LocalStore(Store):
         # No O_TRUNC: a second run of the same task must not empty the file under the first.
         with self.patch(key, 0) as sink:
             yield sink
-            with reporting("write", key):
-                os.ftruncate(sink.descriptor, sink.offset)
+            if not sink.is_new:
+                with reporting("write", key):
+                    os.ftruncate(sink.descriptor, sink.offset)
 
     @contextmanager
     def patch(self, key: str, offset: int) -> Iterator[_LocalSink]:
         """Write part of a file, while other threads write other parts."""
-        path, flags = self.path(key), os.O_WRONLY | os.O_CREAT
         with reporting("write", key):
-            try:
-                descriptor = os.open(path, flags, 0o666)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                descriptor = os.open(path, flags, 0o666)
+            descriptor, is_new = _open_for_writing(self.path(key))
         try:
-            yield (sink := _LocalSink(descriptor, offset, key))
+            yield (sink := _LocalSink(descriptor, offset, key, is_new=is_new))
             if self.flushes:
                 with reporting("write", key):
                     os.fsync(descriptor)
@@ -155,6 +151,20 @@ class LocalStore(Store):
         from ptreecli.storage.local_staging import LocalStaging
 
         return LocalStaging(self, key)
+
+
+def _open_for_writing(path: str) -> tuple[int, bool]:
+    """A descriptor, and whether the file is new. Among many threads each system call costs a turn
+    at the interpreter, so this makes few."""
+    flags = os.O_WRONLY | os.O_CREAT
+    try:
+        try:
+            return os.open(path, flags | os.O_EXCL, 0o666), True
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return os.open(path, flags | os.O_EXCL, 0o666), True
+    except FileExistsError:
+        return os.open(path, flags, 0o666), False
 
 
 def _stamp(status: os.stat_result) -> Stamp | None:
@@ -184,9 +194,9 @@ class _LocalReader:
 
 
 class _LocalSink:
-    def __init__(self, descriptor: int, offset: int, name: str) -> None:
+    def __init__(self, descriptor: int, offset: int, name: str, *, is_new: bool) -> None:
         self.descriptor, self.offset, self._name = descriptor, offset, name
-        self._written_back = offset
+        self.is_new, self._written_back = is_new, offset
 
     def write(self, data: bytes | memoryview, /) -> None:
         try:

@@ -76,6 +76,9 @@ class Ranges:
             response = connection.getresponse()
         except (OSError, HTTPException):
             connection.close()
+            with suppress(IndexError):  # These have lain idle for longer, and are likely dead too.
+                while True:
+                    idle.pop().close()
             return None
         body, sent = _DirectBody(response, connection, idle), response.getheader("Content-Range")
         if response.status == 206 and str(sent).startswith(f"bytes {covered}/"):

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptreecli.errors import StorageError
-from ptreecli.storage import sigv4
+from ptreecli.storage import s3, sigv4
 from ptreecli.storage.locate import locate
 from scripts.benchmarks import servers
 
@@ -23,7 +23,8 @@ AWKWARD = "a b+c%41/é~?#&=:@'"
 
 
 @pytest.fixture
-def file(bucket):
+def file(bucket, monkeypatch):
+    monkeypatch.setattr(s3, "_services", {})  # No connection is left from other tests.
     bucket.put(AWKWARD, DATA)
     return bucket / AWKWARD
 

@@ -135,26 +135,31 @@ class ChunkedArray(ArrayLeaf):
             (expected,) = struct.unpack_from("<I", self.checksums, place * CHECKSUM_BYTES)
         return Chunk(span, layout.encoding, chunk_bytes, name, expected)
 
-    def stored_files(self) -> Iterator[Index]:
+    def stored_files(self) -> Iterator[tuple[Index, Span]]:
         """The files that exist, in C order. This takes as long as they are many, however many
         the shape claims."""
         misses = 0
         for file_index in self.layout.file_indices():
-            if (self.origin / self.layout.key(file_index)).span():
-                yield file_index
+            if span := (self.origin / self.layout.key(file_index)).span():
+                yield file_index, span
             elif (misses := misses + 1) >= _MOST_MISSES:
                 listed = map(self.layout.file_index, self.origin.files())
-                yield from sorted(each for each in listed if each and each > file_index)
+                for later in sorted(each for each in listed if each and each > file_index):
+                    yield later, (self.origin / self.layout.key(later)).require()
                 return
 
     def faults(self, *, thorough: bool) -> Iterator[Finding]:
         layout, stored, absent = self.layout, set(), math.prod(self.layout.grid)
         with Scratch() as scratch:
-            for file_index in self.stored_files():
+            for file_index, span in self.stored_files():
                 stored.add(file_index)
-                absent -= windows.volume(layout.chunks_of(file_index))
+                held = layout.chunks_of(file_index)
+                absent -= windows.volume(held)
                 try:
-                    absent += self._check_file(file_index, scratch, thorough)
+                    if layout.shard is not None:
+                        self._check_shard_length(file_index, span)
+                    if layout.shard is None or thorough:
+                        absent += self._check_chunks(held, scratch, thorough)
                 except DamageError as error:
                     yield Finding.of(error)
         if absent and self.complete:
@@ -186,14 +191,9 @@ class ChunkedArray(ArrayLeaf):
             message = f"{more:,} more of its {math.prod(grid):,} chunk files are missing"
             yield Finding("error", "missing-chunk", message, str(self.origin), hint=FETCH_AGAIN)
 
-    def _check_file(self, file_index: Index, scratch: Scratch, thorough: bool) -> int:
-        """Raise on damage; return how many of the file's chunks were left out."""
-        layout, held = self.layout, self.layout.chunks_of(file_index)
-        if layout.shard is not None:
-            self._check_shard_length(file_index, (self.origin / layout.key(file_index)).require())
-            if not thorough:
-                return 0
-        absent = 0
+    def _check_chunks(self, held: Window, scratch: Scratch, thorough: bool) -> int:
+        """Raise on damage; return how many of these chunks were left out."""
+        layout, absent = self.layout, 0
         for index in windows.cells(held, (1,) * len(held)):
             chunk = self.chunk(index, scratch)
             if chunk is None:
@@ -260,8 +260,7 @@ class ChunkedArray(ArrayLeaf):
             rest.check_length()
             self._check_framing(rest, scratch)
         if self._stored_bytes is not None:
-            files = (self.origin / layout.key(each) for each in self.stored_files())
-            sizes = [file.size() or 0 for file in files]
+            sizes = [file.length for _, file in self.stored_files()]
             none_lost = len(sizes) == math.prod(windows.grid_shape(self.shape, layout.file))
             if none_lost and (excess := sum(sizes) - self._stored_bytes):
                 if excess > 0:
@@ -277,10 +276,12 @@ class ChunkedArray(ArrayLeaf):
             each = layout.chunk_bytes + CHECKSUM_BYTES * layout.encoding.checksum
             least += each * windows.volume(layout.chunks_of(file_index))
             exact = self.checksums is not None  # Other writers may leave gaps.
+        if span.length == least:
+            return
         shard = Chunk(span, layout.encoding, 0, layout.key(file_index))
         if span.length < least:
             raise shard.damage("truncated", f"is cut short, at {span.length:,} of {least:,} bytes")
-        if exact and span.length > least:
+        if exact:
             raise shard.damage("trailing-bytes", f"has {span.length - least:,} trailing bytes")
 
     def _lost(self, name: str, file: object) -> DamageError:
