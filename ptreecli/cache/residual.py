@@ -12,7 +12,7 @@ from ptreecli.cache.checks import edges_read
 from ptreecli.cache.errors import TapeError
 from ptreecli.cache.jit import Array
 from ptreecli.cache.program import Program, new_inputs
-from ptreecli.cache.steps import Steps, run
+from ptreecli.cache.steps import Steps, condensed, run
 from ptreecli.cache.topology import Topology
 
 WRONG_ANSWERS = "wrong-answers"
@@ -88,7 +88,7 @@ def _wrong_vertex(
     def solve(scale: Array | float) -> tuple[Array, Steps, Array]:
         weights = scale * random.uniform(0.5, 1.5, topology.edges) / topology.degrees[sources]
         weights[tied] = weights[tied[:1]]
-        steps = run(program, np.append(weights, np.nan)[edge_of_input])
+        steps = run(program, condensed(program), np.append(weights, np.nan)[edge_of_input])
         # Without rewards where there is no way out, every time is finite and can be checked.
         return weights, steps, steps._sweep(rewards * ~is_trapped)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -87,15 +89,30 @@ def _defined(values: Array) -> Array:
     return values
 
 
-def run(program: Program, inputs: Array) -> Steps:
-    """The steps of a checked program, given the value of each input."""
+class Code(NamedTuple):
+    """A block of commands in a fifth of its stored size, since reading it is most of a binding."""
+
+    opcodes: Array
+    addresses: Array  # of each command's operands, in the slots followed by the inputs
+    factors: Array  # of the ADD commands
+
+
+def condensed(program: Program) -> Iterator[Code]:
+    address = np.uint32 if len(program.slots) + len(program.inputs) < 1 << 32 else np.uint64
+    for _, block in program.blocks():
+        opcodes, operands = block["opcode"].astype(np.uint8), block["operands"]
+        inputs = operands["input"].astype(address) + len(program.slots)
+        addresses = np.where(operands["kind"] == MEM, operands["slot"].astype(address), inputs)
+        yield Code(opcodes, addresses, block["k"][opcodes == ADD])
+
+
+def run(program: Program, code: Iterable[Code], inputs: Array) -> Steps:
+    """The steps of a checked program, given its `condensed` code and the value of each input."""
     usage = program.usage
     memory, multipliers = np.concatenate((program.slots, inputs)), np.empty(len(usage.rows))
     execute, emitted = _execute.sized(len(program.commands)), 0
-    for _, block in program.blocks():
-        operands = block["operands"]
-        columns = block["opcode"], block["k"], operands["kind"], operands["slot"], operands["input"]
-        emitted += execute(*columns, memory, len(program.slots), multipliers[emitted:])
+    for opcodes, addresses, factors in code:
+        emitted += execute(opcodes, addresses, factors, memory, multipliers[emitted:])
     rows, cols = usage.rows.view(), usage.cols.view()
     rows.flags.writeable = cols.flags.writeable = False  # every binding shares them
     return Steps(program.vertices, rows, cols, multipliers)
@@ -103,37 +120,26 @@ def run(program: Program, inputs: Array) -> Steps:
 
 @Kernel
 def _execute(
-    opcodes: Array,
-    factors: Array,
-    kinds: Array,
-    slots: Array,
-    inputs: Array,
-    memory: Array,
-    first_input: int,
-    multipliers: Array,
+    opcodes: Array, addresses: Array, factors: Array, memory: Array, multipliers: Array
 ) -> int:
-    def read(command: int, operand: int) -> float:
-        if kinds[command, operand] == MEM:
-            return float(memory[slots[command, operand]])
-        return float(memory[first_input + inputs[command, operand]])
-
     def divide(a: float, b: float) -> float:
         return a / b if b != 0 else a * math.copysign(math.inf, b)
 
-    emitted = 0
+    emitted = added = 0
     for i in range(len(opcodes)):
-        opcode, a = opcodes[i], slots[i, 0]
+        opcode, a = opcodes[i], addresses[i, 0]
         if opcode == MULADD:
-            memory[a] += read(i, 1) * read(i, 2)
+            memory[a] += memory[addresses[i, 1]] * memory[addresses[i, 2]]
         elif opcode == CLEAR:
             memory[a] = 0.0
         elif opcode == EMIT:
-            multipliers[emitted] = read(i, 2)
+            multipliers[emitted] = memory[addresses[i, 2]]
             emitted += 1
         elif opcode == ADD:
-            memory[a] += read(i, 1) * factors[i]
+            memory[a] += memory[addresses[i, 1]] * factors[added]
+            added += 1
         elif opcode == DIVIDE:
-            memory[a] = divide(memory[a], read(i, 1))
+            memory[a] = divide(memory[a], memory[addresses[i, 1]])
         elif opcode == RECIP:
             memory[a] = divide(1.0, memory[a])
         else:

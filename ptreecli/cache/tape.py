@@ -20,7 +20,7 @@ from ptreecli.cache.jit import Array
 from ptreecli.cache.program import Program
 from ptreecli.cache.reader import TapeFile, blaming, read_tape
 from ptreecli.cache.residual import check_answers
-from ptreecli.cache.steps import Steps, run
+from ptreecli.cache.steps import Code, Steps, condensed, run
 from ptreecli.cache.writer import with_anchors, write_tape
 from ptreecli.errors import PtreeWarning, UsageError
 from ptreecli.units import plural
@@ -47,6 +47,7 @@ class Tape:
     ) -> None:
         self.graph, self.file = graph, file
         self._open_program: Program | None = program
+        self._code: list[Code] = []  # from the first binding on
         self._external = external
         needed = len(self._external_values())
         # Where each input is in the graph's weights, followed by the external values.
@@ -74,7 +75,9 @@ class Tape:
         if len(negative := np.flatnonzero(weights < 0)):
             edge = f"{topology.sources[negative[0]]} -> {topology.targets[negative[0]]}"
             raise UsageError(f"the edge {edge} gets the negative weight {weights[negative[0]]}")
-        return run(program, np.concatenate((weights, self._external_values()))[self._sources])
+        inputs = np.concatenate((weights, self._external_values()))[self._sources]
+        self._code = self._code or list(condensed(program))
+        return run(program, self._code, inputs)
 
     def save(
         self,
@@ -94,7 +97,7 @@ class Tape:
         return write_tape(path, program, revision, key_prefix(key))
 
     def close(self) -> None:
-        self._open_program = None
+        self._open_program, self._code = None, []
 
     def __enter__(self) -> Self:
         return self
