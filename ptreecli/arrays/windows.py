@@ -57,10 +57,13 @@ def cells(window: Window, cell: Shape) -> Iterator[tuple[int, ...]]:
 
 def cell_window(index: tuple[int, ...], cell: Shape, shape: Shape | None = None) -> Window:
     """The window of one cell; cut off at the edge of `shape`, if that is given."""
-    window = tuple([(i * step, (i + 1) * step) for i, step in zip(index, cell, strict=True)])
     if shape is None:
-        return window
-    return tuple([(min(a, n), min(b, n)) for (a, b), n in zip(window, shape, strict=True)])
+        return tuple([(i * step, (i + 1) * step) for i, step in zip(index, cell, strict=True)])
+    window = []
+    for i, step, end in zip(index, cell, shape, strict=True):
+        start, stop = i * step, (i + 1) * step
+        window.append((start, stop) if stop <= end else (min(start, end), end))
+    return tuple(window)
 
 
 def slab_shape(shape: Shape, limit: int) -> Shape:

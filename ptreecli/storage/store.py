@@ -120,7 +120,7 @@ class Store(ABC):
                 file=self.describe(key),
                 hint="Do not trust this checkpoint.",
             )
-        return posixpath.join(key, name) if name else key
+        return f"{key}/{name}" if name and key and key[-1] != "/" else key + name
 
     def stamp(self, key: str) -> Stamp | None:
         """The stamp that a file had when it was first seen."""

@@ -177,7 +177,7 @@ def planning(bench, kind, source):
         "plan": f"{plan} | grep -E 'would write|needs 931'",
         "inspect": [PTREE, "inspect", source],
     }
-    costs = bench.race(commands, runs=min(bench.runs, 3))
+    costs = bench.race(commands)
     job = f"plan 1 TB in 100,000 chunks: {kind}"
     bench.at_most(job, costs["plan"], costs["inspect"], "inspect", 10)
     bench.within(job, costs["plan"], 500 * MiB)
