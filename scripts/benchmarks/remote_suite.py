@@ -35,10 +35,14 @@ def run(bench):
             for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
                 key = f"{name}/{file.relative_to(path)}".removesuffix("/.")
                 client.put_object(Bucket="bench", Key=key, Body=file.read_bytes())
-        throughput(bench)
         with servers.environment(servers.cloud_settings(proxy.url)):
             inspecting(bench, proxy)
-            latency(bench, proxy)
+        with (
+            servers.distant(server.port, LATENCY) as url,
+            servers.environment(servers.cloud_settings(url)),
+        ):
+            latency(bench)
+        throughput(bench)
 
 
 def many_arrays(bench):
@@ -95,8 +99,7 @@ def array_ranges(path):
     return ranges
 
 
-def latency(bench, proxy):
-    proxy.disturb = lambda request: time.sleep(LATENCY)
+def latency(bench):
     output = bench.folder / "downloaded.zarr"
     command = [PTREE, "convert", "s3://bench/many.zarr", output]
     ours = bench.race({"ours": command}, outputs=[output])["ours"]

@@ -1,4 +1,4 @@
-"""A real S3 server, a proxy that watches and disturbs it, and a Dask cluster, all on loopback.
+"""A real S3 server, proxies that watch, disturb and delay it, and a Dask cluster, on loopback.
 
 The tests use these too.
 """
@@ -6,7 +6,9 @@ The tests use these too.
 import http.client
 import http.server
 import os
+import select
 import socket
+import socketserver
 import subprocess
 import threading
 import time
@@ -226,3 +228,29 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+@contextmanager
+def distant(upstream_port, latency):
+    """The URL of a relay that holds back all that a client sends. Unlike `Proxy` it parses nothing,
+    and so leaves the CPU to what is being measured."""
+
+    def relay(near, *_):
+        with socket.create_connection((LOOPBACK, upstream_port)) as far, suppress(OSError):
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            while True:
+                sender = select.select([near, far], [], [])[0][0]
+                if not (data := sender.recv(256 << 10)):
+                    return
+                if sender is near:
+                    time.sleep(latency)
+                (far if sender is near else near).sendall(data)
+
+    with socketserver.ThreadingTCPServer((LOOPBACK, 0), relay) as server:
+        server.socket.listen(256)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://{LOOPBACK}:{server.server_address[1]}"
+        finally:
+            server.shutdown()
