@@ -227,7 +227,7 @@ def _below(prefix: str, files: dict[str, Stamp]) -> dict[str, Stamp]:
 def _stamps(page: Any) -> dict[str, Stamp]:
     """Less the empty objects with which consoles and some libraries mark folders."""
     return {
-        each["Key"]: Stamp(each["Size"], each.get("ETag", "").strip('"'))
+        each["Key"]: Stamp(int(each["Size"]), each.get("ETag", "").strip('"'))
         for each in page.get("Contents", ())
         if not each["Key"].endswith(("/", "_$folder$"))
     }

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ptreecli.errors import MissingExtraError, StorageError
@@ -190,15 +191,27 @@ def _scrubbed(text: object) -> str:
 
 
 def _parse_less(client: Any) -> None:
-    """botocore spends most of a listing, and a fifth of other requests, on fields of no use."""
+    """botocore's general parser takes most of a listing's work, and a fifth of other requests'."""
 
     def fields_of(operation: str) -> Any:
         return client.meta.service_model.operation_model(operation).output_shape.members
 
-    listed = fields_of("ListObjectsV2")["Contents"].member.members
-    for fields in (fields_of("GetObject"), fields_of("PutObject"), listed):
-        for name in fields.keys() - {"Body", "ETag", "ContentLength", "Key", "Size"}:
+    for fields in (fields_of("GetObject"), fields_of("PutObject")):
+        for name in fields.keys() - {"Body", "ETag", "ContentLength"}:
             del fields[name]
+    del fields_of("ListObjectsV2")["Contents"]
+    client.meta.events.register("before-parse.s3.ListObjectsV2", _parse_contents)
+
+
+def _parse_contents(response_dict: Any, customized_response_dict: Any, **_: object) -> None:
+    """Each listed object's fields, as text."""
+    from xml.etree import ElementTree
+
+    with suppress(ElementTree.ParseError):  # botocore will say so.
+        customized_response_dict["Contents"] = [
+            {field.tag.rpartition("}")[2]: field.text or "" for field in each}
+            for each in ElementTree.fromstring(response_dict["body"]).iterfind("{*}Contents")
+        ]
 
 
 def _do_not_wait_for_continue(request: Any, **_: object) -> None:

@@ -100,12 +100,13 @@ def array_ranges(path):
 
 
 def latency(bench):
-    output = bench.folder / "downloaded.zarr"
-    command = [PTREE, "convert", "s3://bench/many.zarr", output]
-    ours = bench.race({"ours": command}, outputs=[output])["ours"]
-    serial = bench.race({"serial": [*command, "--jobs", "1"]}, outputs=[output], runs=1)["serial"]
-    job = f"download {ARRAYS:,} arrays of 64 KiB, with 30 ms of latency"
-    bench.faster(job, ours, serial, "--jobs 1", 8)
+    for format in ("zarr", "safetensors"):
+        output = bench.folder / f"downloaded.{format}"
+        command = [PTREE, "convert", "s3://bench/many.zarr", output]
+        ours = bench.race({"ours": command}, outputs=[output])["ours"]
+        serial = bench.race({"one": [*command, "--jobs", "1"]}, outputs=[output], runs=1)["one"]
+        job = f"download {ARRAYS:,} arrays of 64 KiB to {format}, with 30 ms of latency"
+        bench.faster(job, ours, serial, "--jobs 1", 8)
 
 
 def throughput(bench):
