@@ -16,9 +16,12 @@ SUITES = [
     for module in pkgutil.iter_modules([HERE])
     if module.name.endswith("_suite")
 ]
+USUAL = [suite for suite in SUITES if suite != "scale"]  # That one takes 45 GiB of disk.
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (all)")
+parser.add_argument(
+    "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (all but scale)"
+)
 parser.add_argument("--runs", type=int, default=5, help="runs of each command (5)")
 parser.add_argument("--dir", type=Path, help="keep the inputs here, for the next time")
 arguments = parser.parse_args()
@@ -30,6 +33,6 @@ with tempfile.TemporaryDirectory(prefix="ptree-bench-") as scratch:
     bench = Bench((arguments.dir or Path(scratch)).resolve(), arguments.runs)
     bench.folder.mkdir(parents=True, exist_ok=True)
     print("| Job | Measured | Target | |\n|---|---|---|---|")
-    for suite in arguments.suites or SUITES:
+    for suite in arguments.suites or USUAL:
         importlib.import_module(f"benchmarks.{suite}_suite").run(bench)
 sys.exit(1 if bench.misses else 0)
