@@ -16,7 +16,7 @@ from ptreecli.units import MiB
 if TYPE_CHECKING:
     from ptreecli.storage.staging import Staging
 
-_WRITE_BACK_EVERY = 8 * MiB
+_WRITE_BACK_EVERY = 2 * MiB
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _HINTS = {
     errno.ENOSPC: "Free some space, or write to another disk.",

@@ -9,7 +9,7 @@ import shutil
 import stat
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ptreecli.errors import StorageError
 from ptreecli.storage import syscalls
@@ -35,6 +35,7 @@ class LocalStaging(Staging):
         self._folder = self.spill_folder = staging_folder(self._target)
         self._new, self._old = (os.path.join(self._folder, name) for name in ("new", "old"))
         self._lock: int | None = None
+        self._draining = ExitStack()
         self.output = Location(store, self._new)
         self.journal = LocalJournal(os.path.join(self._folder, "journal"), self._new)
         self._parents = [os.path.dirname(self._target)]  # Up to the first that exists already.
@@ -52,6 +53,7 @@ class LocalStaging(Staging):
         with reporting("write", self._shown):
             while self._lock is None:
                 self._lock = self._try_lock()
+            self._draining.enter_context(syscalls.draining(self._lock))
             self._finish_swap()
 
     def begin(self, *, resuming: bool) -> None:
@@ -91,6 +93,7 @@ class LocalStaging(Staging):
     def release(self) -> None:
         if self._lock is None:
             return
+        self._draining.close()
         # What cannot be removed now is removed by the next run.
         with suppress(OSError):
             self._finish_swap()

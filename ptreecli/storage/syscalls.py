@@ -5,13 +5,16 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP)
 
 # One syncfs beats many fsyncs, but it also waits for what other programs have written.
 _SYNCFS_FROM = 256
+_DRAIN_SECONDS = 0.1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -50,6 +53,29 @@ def flush_tree(root: str, *, growing: bool = False) -> None:
         if not os.path.islink(path) and (os.path.isfile(path) or os.path.isdir(path)):
             with suppress(*[FileNotFoundError] * growing):
                 flush(path)
+
+
+@contextmanager
+def draining(descriptor: int) -> Iterator[None]:
+    """Keep emptying the write cache of the disk under `descriptor`, to shorten the last flush.
+
+    Flushing any file does that. Pass one whose content does not matter: a failed write is reported
+    only to the first flush of its file, which must be the caller's.
+    """
+    done = threading.Event()
+
+    def drain() -> None:
+        with suppress(OSError):
+            while not done.wait(_DRAIN_SECONDS):
+                os.fsync(descriptor)
+
+    thread = threading.Thread(target=drain, name="ptree-drain", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def boot_id() -> str | None:

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,26 @@ def test_ctrl_c(ptree, source, output, monkeypatch):
 def test_a_full_disk(ptree, source, output, monkeypatch, call):
     monkeypatch.setattr(os, call, raising(OSError(errno.ENOSPC, "No space left on device")))
     assert "Free some space" in ptree("convert", source, output, "-f", status=2).err
+
+
+def test_flushes_in_the_background_cannot_swallow_a_write_error(source, tmp_path, monkeypatch):
+    flushed, has_flushed, finish = [], threading.Event(), ZarrWriter.finish
+    lock = tmp_path / ".out.zarr.ptree-tmp/lock"
+
+    def fsync(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            flushed.append(os.path.samestat(os.fstat(descriptor), lock.stat()))
+            has_flushed.set()
+
+    def finish_after_a_flush(*arguments):
+        assert has_flushed.wait(60)
+        finish(*arguments)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(ZarrWriter, "finish", finish_after_a_flush)
+    pt.save(tmp_path / "out.zarr", pt.open(source).tree)
+    assert all(flushed)
+    assert not [thread for thread in threading.enumerate() if thread.name == "ptree-drain"]
 
 
 @pytest.mark.parametrize("format", ["zarr", "ocdbt", "orbax", "safetensors", "npz"])
