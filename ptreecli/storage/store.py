@@ -120,6 +120,7 @@ class Store(ABC):
                 file=self.describe(key),
                 hint="Do not trust this checkpoint.",
             )
+        # posixpath.join takes four times as long, and a plan joins several times for each chunk.
         return f"{key}/{name}" if name and key and key[-1] != "/" else key + name
 
     def stamp(self, key: str) -> Stamp | None:
