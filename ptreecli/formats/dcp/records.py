@@ -28,7 +28,7 @@ class RecordMachine(Machine):
     """Records cost nothing of the budget: each takes only a few times its bytes in the file."""
 
     def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data))
+        super().__init__(io.BytesIO(data), len(data))
         self._data, self._is_aside = data, False
         self._spelled: dict[bytes, tuple[list[Any], list[Any]]] = {}
 

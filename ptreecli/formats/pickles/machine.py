@@ -1,4 +1,4 @@
-"""Runs a pickle's instructions on inert values, within a fixed budget of memory and time."""
+"""Runs a pickle's instructions on inert values, within a budget of memory and time."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from ptreecli.formats.pickles.objects import DICT, REFERENCE, SET, Call, Name
 from ptreecli.limits import MAX_MANIFEST_BYTES
 from ptreecli.storage.spans import SpanFile
 from ptreecli.storage.store import Span
-from ptreecli.units import MiB, format_size
+from ptreecli.units import GiB, MiB, format_size
 
 MAX_PICKLE_BYTES = MAX_MANIFEST_BYTES
-_BUDGET = 400 * MiB  # A tensor takes about 1.6 KiB.
+# The objects of any pickle may take the least budget. A tensor takes about 1.6 KiB.
+_LEAST_BUDGET, _MOST_BUDGET = 400 * MiB, 3 * GiB
+_BUDGET_PER_BYTE = 40  # What Python pickles costs less than this for each of its bytes.
 _MOST_ARGUMENTS = 16  # No call that ptree knows has more.
-_MOST_PLACES = 1 << 24
+_WIDEST_GAP = 1 << 20  # Python fills the memo in order.
 _UNSET = object()
 
 
@@ -37,20 +39,23 @@ class Pickled(NamedTuple):
     references: list[Call]  # To what is stored outside the pickle.
 
 
-def unpickle(file: IO[bytes]) -> Pickled:
+def unpickle(file: IO[bytes], stored_bytes: int = 0) -> Pickled:
     """Read up to the end of one pickle. Call this within `parsing`."""
-    return Machine(file).load()
+    return Machine(file, stored_bytes).load()
 
 
 class Machine:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+    """`stored_bytes` is the size on disk of the file that holds the pickle. The budget grows with
+    the bytes that have been read, but not past that, so that a zip bomb earns nothing."""
+
+    def __init__(self, file: IO[bytes], stored_bytes: int) -> None:
+        self.file, self._stored_bytes = file, stored_bytes
         self.stack: list[Any] = []
         self.push = self.stack.append
         self.marks: list[int] = []  # The height of the stack at each open mark.
         self.memo: list[Any] = []
         self.references: list[Call] = []
-        self._left = _BUDGET
+        self._budget = self._left = _LEAST_BUDGET
 
     def load(self) -> Pickled:
         self.run(self.file)
@@ -66,9 +71,17 @@ class Machine:
             read_argument, action, cost = _INSTRUCTIONS[code]
             self._left -= cost
             if self._left < 0:
-                limit = format_size(_BUDGET)
-                raise FormatError(f"the pickle's objects are past ptree's limit of {limit}")
+                self._grow_budget()
             action(self, read_argument and read_argument(file))
+
+    def _grow_budget(self) -> None:
+        earned = _BUDGET_PER_BYTE * min(self.file.tell(), self._stored_bytes)
+        more = max(min(earned, _MOST_BUDGET) - self._budget, 0)
+        self._budget += more
+        self._left += more
+        if self._left < 0:
+            limit = format_size(self._budget)
+            raise FormatError(f"the pickle's objects are past ptree's limit of {limit}")
 
     def take(self, count: int) -> list[Any]:
         if not 0 <= count <= len(self.stack):
@@ -85,7 +98,7 @@ class Machine:
         (self.marks if self.marks[-1:] == [len(self.stack)] else self.stack).pop()
 
     def remember(self, place: int) -> None:
-        if not 0 <= place < _MOST_PLACES:
+        if not 0 <= place <= len(self.memo) + _WIDEST_GAP:
             raise ValueError("it stores a value at no valid place")
         if (gap := place + 1 - len(self.memo)) > 0:
             self._left -= 16 * (gap - 1)

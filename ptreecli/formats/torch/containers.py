@@ -11,6 +11,7 @@ from ptreecli.tree.paths import Key
 
 _DICTS = (DICT, "collections.OrderedDict", "collections.defaultdict", "collections.Counter")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MOST_KEYS = 8 * MAX_LEAVES
 _BYTES_PER_NODE = 256  # So much text counts as one more node.
 
 
@@ -19,12 +20,18 @@ class Meter:
     vast tree. One meter counts the nodes of all the pickles in a checkpoint."""
 
     def __init__(self) -> None:
-        self._nodes = 0
+        self._nodes = self._keys = 0
 
     def charge(self, nodes: int, text_length: int = 0) -> None:
         self._nodes += nodes + text_length // _BYTES_PER_NODE
         if self._nodes > MAX_LEAVES:
             raise FormatError(f"the tree is past ptree's limit of {MAX_LEAVES:,} nodes")
+
+    def charge_keys(self, count: int) -> None:
+        """For looking through a dictionary, whose members need not become nodes."""
+        self._keys += count
+        if self._keys > _MOST_KEYS:
+            raise FormatError(f"the dictionaries are past ptree's limit of {_MOST_KEYS:,} keys")
 
 
 def is_dict(value: Any) -> bool:
@@ -44,7 +51,8 @@ def members_of(value: Any, meter: Meter) -> dict[Key, Any] | None:
             pairs = [(key, member) for key, member in initial] + pairs
     is_plain = all(type(k) is str or (type(k) is int and abs(k) < 1 << 63) for k, _ in pairs)
     members = dict(pairs) if is_plain else None
-    meter.charge(len(pairs) - len(members or ()), 32 * len(pairs))
+    meter.charge(len(pairs) - len(members or ()))
+    meter.charge_keys(len(pairs))
     return members
 
 

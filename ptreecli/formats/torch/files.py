@@ -86,7 +86,8 @@ def _load(file: Location, pickle: Span, order: bytes, find: Callable[[Storage], 
     with PickleFile(pickle) as stream, parsing(file, "pickle"):
         if order not in (b"little", b"big"):
             raise ValueError(f"the byte order is {order!r}")
-        return Saved(unpickle(stream).value, Tensors(file, find, order == b"big"))
+        value = unpickle(stream, file.size() or pickle.length).value  # A folder has no size.
+        return Saved(value, Tensors(file, find, order == b"big"))
 
 
 def load_legacy(file: Location) -> Saved:
@@ -95,7 +96,7 @@ def load_legacy(file: Location) -> Saved:
     with PickleFile(span.part(0, min(span.length, MAX_PICKLE_BYTES))) as stream:
         with parsing(file, "pickle"):
             try:
-                magic, version, _, content, keys = (unpickle(stream) for _ in range(5))
+                magic, version, _, content, keys = (unpickle(stream, span.length) for _ in range(5))
             except ValueError:
                 if stream.tell() == span.length:
                     raise truncated(file, span.length, span.length + 1) from None

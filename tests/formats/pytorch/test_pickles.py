@@ -28,6 +28,7 @@ from tests.formats.torch_files import TORCH, Tensor, pickled, torch_zip
 from tests.support import assert_same
 
 EIGHT = np.arange(8, dtype=np.float32)
+EIGHT_TENSOR = torch.from_numpy(EIGHT)
 
 
 @pytest.fixture(scope="module")
@@ -168,9 +169,37 @@ def test_a_mangled_pickle_gives_data_or_one_of_our_errors(tmp_path, name):
 
 @pytest.mark.parametrize("filler", [b"]", b"}", b"(", b"N0", b"h\0"], ids=str)
 def test_a_pickle_has_a_budget(load, monkeypatch, filler):
-    monkeypatch.setattr(machine, "_BUDGET", 1 << 20)
+    monkeypatch.setattr(machine, "_LEAST_BUDGET", 1 << 20)
+    monkeypatch.setattr(machine, "_MOST_BUDGET", 1 << 20)
     with pytest.raises(FormatError, match=r"limit of 1\.0 MiB"):
         load(b"]q\0(" + filler * 50_000 + b"e.")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    "make", [lambda: torch.ones(1), lambda: EIGHT_TENSOR[1:], bool, list, dict]
+)
+def test_the_budget_grows_with_what_pytorch_saved(tmp_path, monkeypatch, make, zipped):
+    monkeypatch.setattr(machine, "_LEAST_BUDGET", 1 << 14)
+    values = [make() for _ in range(1000)]
+    torch.save(values, tmp_path / "x.pt", _use_new_zipfile_serialization=zipped)
+    assert len(pt.open(tmp_path / "x.pt").tree) == 1000
+
+
+@pytest.mark.parametrize(
+    ("filler", "method"), [(b"N0", zipfile.ZIP_DEFLATED), (b"]", zipfile.ZIP_STORED)]
+)
+def test_a_bomb_earns_no_budget(tmp_path, monkeypatch, filler, method):
+    monkeypatch.setattr(machine, "_LEAST_BUDGET", 1 << 20)
+    with zipfile.ZipFile(tmp_path / "x.pt", "w", method) as archive:
+        archive.writestr("x/data.pkl", b"\x80\2](" + filler * 100_000 + b"e.")
+    with pytest.raises(FormatError, match=r"limit of 1\.0 MiB"):
+        pt.open(tmp_path / "x.pt")
+
+
+def test_a_tensor_counts_as_one_node(load, monkeypatch):
+    monkeypatch.setattr(containers, "MAX_LEAVES", 101)
+    assert len(load({f"w{n}": Tensor(8, 0, (8,), (1,)) for n in range(100)})) == 100
 
 
 def spelled(value):
