@@ -27,7 +27,6 @@ class WriteOptions(NamedTuple):
 
 class Writer(ABC):
     steps: list[tuple[Session, Step]]
-    is_folder = True
     home: str | None = None
     """The companions of this home are written beside the tree as files, if it is a folder."""
     weights_suffix: str | None = None
@@ -40,6 +39,11 @@ class Writer(ABC):
     @abstractmethod
     def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
         """Write nothing yet, and refuse whatever the format cannot hold."""
+
+    @classmethod
+    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+        """Or else one file."""
+        return True
 
     @classmethod
     def of(cls, tree: Any, extras: Extras, options: WriteOptions) -> Writer:

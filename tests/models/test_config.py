@@ -188,6 +188,19 @@ class TestSettings:
         assert "--config-from" in ptree("convert", file, tmp_path / "a", *edit, status=2).err
         assert "no room" in ptree("convert", model, tmp_path / "a.npz", *edit, status=2).err
 
+    @pytest.mark.parametrize(
+        "output",
+        [
+            ("a.ckpt", "--to", "torch"),
+            ("a.tar", "--to", "torch"),
+            ("a.safetensors", "--max-shard-size", "1GB"),
+        ],
+    )
+    def test_are_refused_for_whatever_becomes_one_file(self, ptree, model, tmp_path, output):
+        target, *options = output
+        done = ptree("convert", model, tmp_path / target, *options, "--config", "name=y", status=2)
+        assert "no room" in done.err and not (tmp_path / target).exists()
+
     def test_reach_a_component(self, ptree, model, tmp_path):
         shutil.copytree(model, tmp_path / "in/text")
         filled(tmp_path / "in", {"model_index.json": {"text": ["transformers", "T"]}})

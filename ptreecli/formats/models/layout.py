@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -43,12 +42,6 @@ class Files(NamedTuple):
 
     shards: dict[str, Named]
     index_file: str | None = None
-
-    def index_text(self, metadata: Mapping[str, Any]) -> bytes:
-        total = sum(stored_size(leaf) for each in self.shards.values() for _, leaf in each.values())
-        weight_map = {n: posixpath.basename(key) for key, each in self.shards.items() for n in each}
-        index = {"metadata": {"total_size": total, **metadata}, "weight_map": weight_map}
-        return json.dumps(index, indent=2).encode()
 
 
 def recorded_names(extras: Extras) -> dict[str, str]:

@@ -21,9 +21,16 @@ from ptreecli.tree.paths import ROOT, Path
 _LONGEST_NAME = 0xFFFF - len(header.SUFFIX)
 
 
-class NpyWriter(Writer):
-    is_folder = False
+class _FileWriter(Writer):
+    @classmethod
+    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+        return False
 
+    def finish(self, output: Destination, results: Sequence[Any]) -> None:
+        pass
+
+
+class NpyWriter(_FileWriter):
     def __init__(self, tree: ArrayLeaf, extras: Extras, options: WriteOptions) -> None:
         if not tree.element.in_numpy:
             view = f"np.load(file).view(ml_dtypes.{tree.element})"
@@ -32,13 +39,8 @@ class NpyWriter(Writer):
         steps = file_steps("", header.encode(tree), [(ROOT, tree)], options, packed=False)
         self.steps = [(Session(), step) for step in steps]
 
-    def finish(self, output: Destination, results: Sequence[Any]) -> None:
-        pass
 
-
-class NpzWriter(Writer):
-    is_folder = False
-
+class NpzWriter(_FileWriter):
     def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
         named = flat.flat_names(tree, "npz")
         if not named:
@@ -51,9 +53,6 @@ class NpzWriter(Writer):
         ]
         walk = walk_block.encode(flat.walk_text(tree, extras))
         self.steps = [(Session(), WriteZip("", entries, tail=walk, comment=walk_block.MARK))]
-
-    def finish(self, output: Destination, results: Sequence[Any]) -> None:
-        pass
 
 
 def _check(name: str, path: Path, named: Mapping[str, object]) -> None:

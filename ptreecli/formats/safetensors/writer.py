@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ptreecli.engine.steps import Session, Step
@@ -11,27 +11,31 @@ from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common import flat
 from ptreecli.formats.common import manifest as description
 from ptreecli.formats.common.plain_bytes import file_steps
-from ptreecli.formats.models.config import HOME
 from ptreecli.formats.models.layout import Files, Named, models_in, plan_files, split, stored_size
 from ptreecli.formats.models.names import SAFETENSORS
+from ptreecli.formats.models.writer import ModelWriter
 from ptreecli.formats.safetensors import header
-from ptreecli.formats.writer import WriteOptions, Writer
+from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import ArrayLeaf
-from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path, natural_key
 
 
-class SafetensorsWriter(Writer):
-    home, weights_suffix = HOME, SAFETENSORS
+class SafetensorsWriter(ModelWriter):
+    weights_suffix = SAFETENSORS
+
+    @classmethod
+    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+        """Also under the name of a file, if the arrays need several shards."""
+        if not options.name.endswith(SAFETENSORS):
+            return True
+        most = options.max_shard_size
+        return most is not None and len(split(flat.flat_names(tree, "safetensors"), most)) > 1
 
     def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
-        self.steps, self._indexes = [], dict[str, bytes]()
-        if options.name.endswith(SAFETENSORS):
-            named = flat.flat_names(tree, "safetensors")
-            self.is_folder = len(split(named, options.max_shard_size)) > 1
-            if not self.is_folder:
-                self._add(tree, extras, Files({"": named}), options)
-                return
+        super().__init__()
+        if not self.writes_folder(tree, options):
+            self._add(tree, extras, Files({"": flat.flat_names(tree, "safetensors")}), options)
+            return
         for model in models_in(tree, extras):
             files = plan_files(model, extras, SAFETENSORS, options.max_shard_size)
             self._add(model.tree, extras, files, options)
@@ -43,16 +47,11 @@ class SafetensorsWriter(Writer):
         walk = {description.KEY: flat.walk_text(tree, extras)}
         # The Hub's loaders look for `format`.
         metadata = {"format": "pt"} | {k: v for k, v in extras.metadata.items() if _is_text(k, v)}
-        if files.index_file:
-            self._indexes[files.index_file] = files.index_text(walk)
-        else:
+        self.add_index(files, walk)
+        if not files.index_file:
             metadata |= walk
         for key, shard in files.shards.items():
             self.steps += [(Session(), step) for step in _file_steps(key, shard, metadata, options)]
-
-    def finish(self, output: Destination, results: Sequence[Any]) -> None:
-        for key, text in self._indexes.items():
-            (output / key).write(text)
 
 
 def _is_text(name: object, value: object) -> bool:

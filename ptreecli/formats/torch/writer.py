@@ -10,15 +10,14 @@ from ptreecli.engine.steps import Part, Session, Step
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.zip_step import Entry, WriteZip
-from ptreecli.formats.models.config import HOME
 from ptreecli.formats.models.layout import models_in, plan_files
 from ptreecli.formats.models.names import TORCH
+from ptreecli.formats.models.writer import ModelWriter
 from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.formats.torch.pickling import check_array, pickled
-from ptreecli.formats.writer import WriteOptions, Writer
+from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.ties import true_ties
-from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path, listing
 from ptreecli.tree.stored import leaves, map_leaves
 
@@ -26,19 +25,22 @@ _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 _ALIGNMENT = 64  # PyTorch's own, which `mmap=True` keeps in memory.
 
 
-class TorchWriter(Writer):
-    home, weights_suffix = HOME, TORCH
+class TorchWriter(ModelWriter):
+    weights_suffix = TORCH
     holds_metadata = False
 
+    @classmethod
+    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+        return not options.name.endswith(_FILE_SUFFIXES)
+
     def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
+        super().__init__()
         for path, leaf in arrays_of(tree):
             with blaming(path):
                 check_array(leaf)
         # One leaf may stand at two paths that are not tied, so each path gets its own.
         tree = map_leaves(tree, lambda _, x: x.annotated() if isinstance(x, ArrayLeaf) else x)
-        self.is_folder = not options.name.endswith(_FILE_SUFFIXES)
-        self.steps, self._indexes = [], dict[str, bytes]()
-        if not self.is_folder:
+        if not self.writes_folder(tree, options):
             if options.max_shard_size is not None:
                 raise UsageError("`max_shard_size` needs a folder, and this name is a file's")
             value = Nesting.of(extras).restored(tree)
@@ -49,15 +51,10 @@ class TorchWriter(Writer):
             raise UsageError(message, hint="Take the weights with `subtree`, or write a .pt file.")
         for model in models_in(tree, extras):
             files = plan_files(model, extras, TORCH, options.max_shard_size)
-            if files.index_file:
-                self._indexes[files.index_file] = files.index_text({})
+            self.add_index(files, {})
             for key, shard in files.shards.items():
                 value = {name: leaf for name, (_, leaf) in shard.items()}
                 self.steps.append((Session(), _file_step(key, value, list(shard.values()))))
-
-    def finish(self, output: Destination, results: Sequence[Any]) -> None:
-        for key, text in self._indexes.items():
-            (output / key).write(text)
 
 
 def _file_step(file: str, value: Any, arrays: Sequence[tuple[Path, ArrayLeaf]]) -> Step:

@@ -77,7 +77,8 @@ class PlannedJob:
         options = job.options._replace(can_patch=can_patch)
         self._writer = writer = job.writer.of(job.tree, job.extras, options)
         _check_runnable(writer, executor, job.target)
-        home = writer.home if writer.is_folder else None
+        self._is_folder = writer.writes_folder(job.tree, options)
+        home = writer.home if self._is_folder else None
         beside = {name: file for name, file in job.extras.files.items() if file.home == home}
         for name, (data, _) in self._without_kept(beside).items():
             steps = file_steps(name, b"", [(Path(name), data)], options, packed=False)
@@ -155,7 +156,7 @@ class PlannedJob:
 
     def _prepare(self) -> None:
         staging = self.staging
-        staging.prepare(self._replaced(), is_folder=self._writer.is_folder)
+        staging.prepare(self._replaced(), is_folder=self._is_folder)
         staging.check_names(step.key for _, step in self.plan.steps if step.key)
         stores = () if self._job.in_place else self._stores
         staging.check_inputs(Location(store, key) for store in stores for key in store.seen)

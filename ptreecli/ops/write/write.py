@@ -127,8 +127,7 @@ def write(
     _check_options(WRITABLE[format], output, executor, target)
     writer = WRITABLE[format].load_writer()
     fitted = Fitted(extras)
-    is_file = WRITABLE[format].is_named_by(target.name) and not output.max_shard_size
-    suffix = None if is_file else writer.weights_suffix
+    suffix = writer.weights_suffix if writer.writes_folder(tree, options) else None
     if suffix or writer.holds_everything:
         request = Refit(output.config, was_cast, suffix, output.max_shard_size)
         replaced = target if suffix and output.force else None
