@@ -6,7 +6,7 @@ import os
 
 def run() -> None:
     # Large trees are many small objects and no garbage.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our own threads keep the cores busy.
     # Once glibc has freed this much at once, it keeps smaller blocks instead of mapping each anew.
     bytes(8 << 20)

@@ -195,7 +195,7 @@ def _sums(
     if is_extreme:
         offsets *= 2.0**-exponent
     weighted = offsets if counts is None else offsets * counts
-    total, squares = _exact(np.einsum("i->", weighted).item()), _exact(dot(weighted, offsets))
+    total, squares = _exact(np.einsum("i->", weighted)), _exact(float(dot(weighted, offsets)))
     if is_extreme:
         total, squares = total * Fraction(2) ** exponent, squares * Fraction(4) ** exponent
     if not origin:
@@ -208,13 +208,14 @@ def _exact(value: float) -> Fraction:
     return Fraction(*value.as_integer_ratio())  # Twice as quick as `Fraction(value)`.
 
 
-def dot(first: Array, second: Array) -> float:
-    """In rows too short for BLAS to start threads of its own."""
-    cut = len(first) // _ROW * _ROW
+def dot(first: Array, second: Array) -> Array:
+    """Along the last axis, in pieces too short for BLAS to start threads of its own."""
+    cut = first.shape[-1] // _ROW * _ROW
     if not cut:
-        return float(np.vdot(first, second).real)
-    rows = np.vecdot(first[:cut].reshape(-1, _ROW), second[:cut].reshape(-1, _ROW))
-    return float((rows.sum() + np.vecdot(first[cut:], second[cut:])).real)
+        return np.vecdot(first, second).real  # type: ignore[no-any-return]
+    pieces = (x[..., :cut].reshape(*x.shape[:-1], -1, _ROW) for x in (first, second))
+    total: Array = np.vecdot(*pieces).sum(-1) + np.vecdot(first[..., cut:], second[..., cut:])
+    return total.real
 
 
 def _histogram(

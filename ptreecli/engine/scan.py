@@ -15,6 +15,7 @@ from ptreecli.lazy.scratch import Scratch
 
 Result = TypeVar("Result")
 Visit = Callable[[Part, Scratch, Advance], Result]
+VisitAll = Callable[[list[Part], Scratch, Advance], list[Result]]
 
 
 def parts_of(arrays: Arrays) -> list[Part]:
@@ -26,22 +27,31 @@ def parts_of(arrays: Arrays) -> list[Part]:
 def scan(parts: Sequence[Part], visit: Visit[Result], executor: Executor) -> list[Result]:
     """`visit(part, scratch, advance)` for each part. It reports its progress, at most a block of
     data apart, so that it can be interrupted."""
+    return scan_together(parts, functools.partial(_visit_each, visit), executor)
+
+
+def scan_together(
+    parts: Sequence[Part], visit: VisitAll[Result], executor: Executor
+) -> list[Result]:
+    """As `scan`, but `visit` gets all the parts of a task, and must read them in order."""
     pieces = [Piece(part.size, part.leaf.pins(part.window, executor.block)) for part in parts]
     groups = group(pieces, remote=executor.remote)
-    tasks = [_task([parts[place] for place in places], visit) for places in groups]
+    tasks = [
+        Task(
+            functools.partial(visit, [parts[place] for place in places]),
+            sum([pieces[place].size for place in places]),
+            max([parts[place].leaf.overhead for place in places]),
+        )
+        for places in groups
+    ]
     results: dict[int, Result] = {}
     for places, found in zip(groups, executor.run(tasks), strict=True):
         results.update(zip(places, found, strict=True))
     return [results[place] for place in range(len(parts))]
 
 
-def _task(parts: list[Part], visit: Visit[Result]) -> Task:
-    run = functools.partial(_visit_all, parts, visit)
-    return Task(run, sum(part.size for part in parts), max(part.leaf.overhead for part in parts))
-
-
-def _visit_all(
-    parts: list[Part], visit: Visit[Result], scratch: Scratch, advance: Advance
+def _visit_each(
+    visit: Visit[Result], parts: list[Part], scratch: Scratch, advance: Advance
 ) -> list[Result]:
     results = []
     for part in parts:

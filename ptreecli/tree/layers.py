@@ -43,12 +43,13 @@ def fold(entries: Iterable[tuple[Path, Hashable, T]]) -> list[Fold[T]]:
     return folds
 
 
-def layers_of(paths: Sequence[Path]) -> dict[Path, Path]:
-    """For each path, the numbered layer that it lies in, or else its part of the model, such as
+def by_layer(entries: Sequence[tuple[Path, T]]) -> dict[Path, list[tuple[Path, T]]]:
+    """The entries of each numbered layer, and of each other part of the model, such as
     `model.embed`."""
+    paths = [path.keys for path, _ in entries]
     divided: set[tuple[Key, ...]] = set()  # The nodes that are too large to stand as one part.
-    shared = paths[0].keys if paths else ()
-    for keys in (path.keys for path in paths):
+    shared = paths[0] if paths else ()
+    for keys in paths:
         while keys[: len(shared)] != shared:
             shared = shared[:-1]
         depth = len(keys) - 1
@@ -57,13 +58,12 @@ def layers_of(paths: Sequence[Path]) -> dict[Path, Path]:
         if keys[:depth] not in divided:
             divided.update(keys[:n] for n in range(max(depth, 0) + 1))
     divided.update(shared[:depth] for depth in range(len(shared) + 1))
-
-    def layer(keys: tuple[Key, ...]) -> Path:
+    layers: dict[tuple[Key, ...], list[tuple[Path, T]]] = {}
+    for keys, entry in zip(paths, entries, strict=True):
         while keys and keys[:-1] not in divided:
             keys = keys[:-1]
-        return Path.of(keys)
-
-    return {path: layer(path.keys) for path in paths}
+        layers.setdefault(keys, []).append(entry)
+    return {Path.of(keys): members for keys, members in layers.items()}
 
 
 @functools.lru_cache(maxsize=4096)

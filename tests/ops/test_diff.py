@@ -15,6 +15,11 @@ from ptreecli.ops.diff.distance import Tolerance, measure
 from tests.support import ORBAX, flip_bit, normal, random_array, saved
 
 
+def measure_one(first, second, window, tolerance):
+    (distance,) = measure(first[None], second[None], window, tolerance)
+    return distance
+
+
 @pytest.fixture
 def changes(ptree, tmp_path):
     def diff(first, second, *options):
@@ -77,8 +82,8 @@ def test_any_bit_of_any_dtype_counts(element):
     for bit in range(1 if element.kind == "bool" else element.bits):
         second = first.copy()
         second.view("u1")[17 * element.size + bit // 8] ^= 1 << bit % 8
-        assert measure(first, second, ((10, 50),), None)[:2] == (1, (27,))
-    assert not measure(first, first.copy(), ((0, 40),), Tolerance(0, 0)).differing
+        assert measure_one(first, second, ((10, 50),), None)[:2] == (1, (27,))
+    assert not measure_one(first, first.copy(), ((0, 40),), Tolerance(0, 0)).differing
 
 
 @given(
@@ -88,7 +93,36 @@ def test_any_bit_of_any_dtype_counts(element):
 def test_tolerances_mean_what_they_do_in_numpy(pairs, limits):
     first, second = (np.array(side, "f8") for side in zip(*pairs, strict=True))
     close = np.isclose(first, second, atol=limits[0], rtol=limits[1], equal_nan=True)
-    assert measure(first, second, ((0, len(pairs)),), Tolerance(*limits)).differing == sum(~close)
+    assert measure_one(first, second, ((0, len(pairs)),), Tolerance(*limits)).differing == sum(
+        ~close
+    )
+
+
+@given(
+    rows=st.lists(
+        st.lists(st.sampled_from([0.0, -0.0, 1, -2.5, np.inf, np.nan]), min_size=12, max_size=12),
+        min_size=2,
+    ),
+    tolerance=st.sampled_from([None, Tolerance(1, 0)]),
+)
+def test_small_arrays_measure_together_as_they_do_alone(rows, tolerance):
+    first, second = np.array(rows, "f4").reshape(len(rows), 2, 6).transpose(1, 0, 2).copy()
+    window = ((4, 6), (0, 3))
+    alone = [measure_one(a, b, window, tolerance) for a, b in zip(first, second, strict=True)]
+    assert measure(first, second, window, tolerance) == alone
+
+
+def test_each_of_many_small_arrays_gets_its_own_figures(changes):
+    shapes = [(2, 3), (3, 2), (), (2, 3), (700,)] * 60
+    first = {f"w{n}": np.zeros(shape, "f2" if n % 7 else "f4") for n, shape in enumerate(shapes)}
+    second = {name: x.copy() for name, x in first.items()}
+    expected = {}
+    for n in range(0, len(shapes), 2):
+        index = np.unravel_index(n % second[f"w{n}"].size, shapes[n])
+        second[f"w{n}"][index] = n + 1
+        expected[f"w{n}"] = list(index), n + 1
+    found = changes(first, second)
+    assert {name: (x["first_index"], x["max_abs"]) for name, x in found.items()} == expected
 
 
 def test_nan_equals_itself_and_zeros_have_signs(changes):
@@ -179,7 +213,7 @@ def test_distance_and_cosine_are_those_of_numpy(dtype, scale):
     first, noise = normal((9000,)) * scale, normal((9000,), 1) * scale / 9
     first, second = first.astype(dtype), (first + noise).astype(dtype)
     a, b = first.astype("c16"), second.astype("c16")
-    found, norm = measure(first, second, ((0, 9000),), None), np.linalg.norm
+    found, norm = measure_one(first, second, ((0, 9000),), None), np.linalg.norm
     assert found.sums.relative == pytest.approx(norm(a - b) / norm(b), rel=1e-6)
     assert found.sums.cosine == pytest.approx(np.vdot(a, b).real / norm(a) / norm(b), rel=1e-6)
     assert found.largest_absolute == pytest.approx(abs(a - b).max(), rel=1e-6, abs=0)

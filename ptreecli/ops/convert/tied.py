@@ -49,6 +49,8 @@ def warn_of_broken_ties(before: Any, after: Any) -> None:
 
 
 def _tied_pairs(tree: Any) -> list[tuple[Path, Path]]:
+    if not arrays_of(tree, lambda leaf: "tie" in leaf.notes):
+        return []
     arrays = arrays_of(tree)
     paths: dict[ArrayLeaf, Path] = {leaf: path for path, leaf in arrays}
     return [(paths[leaf], paths[partner]) for leaf, partner in true_ties(arrays).items()]

@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.arrays.deferred import Array, np
+from ptreecli.arrays.deferred import np
 from ptreecli.engine.executor import Executor
-from ptreecli.engine.scan import parts_of, scan
-from ptreecli.engine.sources import check_sources
-from ptreecli.engine.steps import Advance, Part
 from ptreecli.errors import UsageError, warn
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
-from ptreecli.lazy.scratch import Scratch
 from ptreecli.ops.diff.changes import Change, narrow_together, pair_up, same_value
-from ptreecli.ops.diff.distance import Buffers, Distance, Tolerance, measure
-from ptreecli.ops.diff.pairs import ArrayPair, side_by_side
+from ptreecli.ops.diff.distance import Distance, Tolerance
+from ptreecli.ops.diff.pairs import ArrayPair
+from ptreecli.ops.diff.values import distances
 from ptreecli.ops.open import Selection, Where, narrow, open_all
 from ptreecli.ops.unread import unread_objects
 from ptreecli.tree.align import compare
-from ptreecli.tree.layers import layers_of
+from ptreecli.tree.layers import by_layer
 from ptreecli.tree.nodes import Opaque
-from ptreecli.tree.paths import Key, Path, natural_key
-
-_FEW_BYTES = 4096  # Copying these takes less time than a call into numpy.
+from ptreecli.tree.paths import Path, natural_key
 
 
 class Comparison(NamedTuple):
@@ -112,32 +106,16 @@ def _with_distances(
     candidates: list[Change], tolerance: Tolerance | None, executor: Executor
 ) -> list[Change]:
     """Read the leaves that have one shape, and drop the candidates whose values turn out equal."""
-    pairs = [
-        (path, ArrayPair(as_leaf(a), as_leaf(b)))
-        for path, kind, a, b, _ in candidates
+    pairs = {
+        n: (path, ArrayPair(as_leaf(a), as_leaf(b)))
+        for n, (path, kind, a, b, _) in enumerate(candidates)
         if kind in ("values", "dtype") and _has_elements(a) and _has_elements(b)
-    ]
-    check_sources(pairs, executor.budget)
-    parts = parts_of(pairs)
-    found = scan(parts, functools.partial(_compare, tolerance, lazily=True), executor)
-    # Equal arrays need no arithmetic. The norm of one that differs needs its equal parts too.
-    differing = {
-        part.path.keys for part, (each, _) in zip(parts, found, strict=True) if each.differing
     }
-    again = [n for n, part in enumerate(parts) if not found[n][1] and part.path.keys in differing]
-    if again:
-        visit = functools.partial(_compare, tolerance, lazily=False)
-        for n, each in zip(again, scan([parts[n] for n in again], visit, executor), strict=True):
-            found[n] = each
-    by_path: dict[tuple[Key, ...], list[Distance]] = {path.keys: [] for path, _ in pairs}
-    for part, (distance, _) in zip(parts, found, strict=True):
-        by_path[part.path.keys].append(distance)
+    totals = dict(zip(pairs, distances([*pairs.values()], tolerance, executor), strict=True))
     changes = []
-    for path, kind, a, b, _ in candidates:
-        distances = by_path.get(path.keys)
-        total = None if distances is None else Distance.total(distances)
-        equal = not total.differing if total else same_value(a, b)
-        if kind != "values" or not equal:
+    for n, (path, kind, a, b, _) in enumerate(candidates):
+        total = totals.get(n)
+        if kind != "values" or (total.differing if total else not same_value(a, b)):
             changes.append(Change(path, kind, a, b, total))
     return changes
 
@@ -149,39 +127,15 @@ def _has_elements(leaf: Any) -> bool:
     return isinstance(leaf, int | float | complex) and np.asarray(leaf).dtype != object
 
 
-def _compare(
-    tolerance: Tolerance | None, part: Part, scratch: Scratch, advance: Advance, *, lazily: bool
-) -> tuple[Distance, bool]:
-    """Also whether all was measured: `lazily`, equal blocks before the first change are not."""
-    distances: list[Distance] = []
-    is_whole, buffers = True, Buffers()
-    for window, (a, b) in side_by_side(part, scratch, advance):
-        if lazily and not distances and a.dtype == b.dtype and _same_bytes(a, b):
-            is_whole = False
-        else:
-            distances.append(measure(a, b, window, tolerance, buffers))
-    return Distance.total(distances), is_whole
-
-
-def _same_bytes(first: Array, second: Array) -> bool:
-    if first.nbytes <= _FEW_BYTES:
-        return first.tobytes() == second.tobytes()
-    word = np.uint8 if first.nbytes % 8 else np.uint64
-    return bool((first.view(word) == second.view(word)).all())
-
-
 def movements(comparison: Comparison) -> list[Movement]:
     """The layers, and the subtrees beside them, whose arrays changed: the most moved first."""
     arrays = arrays_of(comparison.first.tree)
-    layers = layers_of([path for path, _ in arrays])
     moved = {change.path.keys: change.distance for change in comparison.changes if change.distance}
-    still = Distance()
-    members: dict[Path, list[tuple[int, Distance]]] = {}
-    for path, leaf in arrays:
-        if not leaf.fixed:  # A step counter or a PRNG key would outweigh all else.
-            members.setdefault(layers[path], []).append((leaf.size, moved.get(path.keys, still)))
-    found = [
-        Movement(path, sum(size for size, _ in each), Distance.total(d for _, d in each))
-        for path, each in members.items()
-    ]
-    return sorted((m for m in found if m.distance.differing), key=lambda m: -m.rms)
+    found = []
+    for layer, members in by_layer(arrays).items():
+        # A step counter or a PRNG key would outweigh all else.
+        weights = [(path.keys, leaf.size) for path, leaf in members if not leaf.fixed]
+        total = Distance.total([moved[keys] for keys, _ in weights if keys in moved])
+        if total.differing:
+            found.append(Movement(layer, sum([size for _, size in weights]), total))
+    return sorted(found, key=lambda each: -each.rms)

@@ -1,4 +1,7 @@
-"""How far apart the elements of two arrays are."""
+"""How far apart the elements of two arrays are.
+
+Blocks come as the rows of a matrix, so that many small arrays take one call into numpy.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,9 @@ from ptreecli.arrays.bits import bits_of
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.summary import dot
-from ptreecli.arrays.windows import Window
+from ptreecli.arrays.windows import Shape, Window, extents
 
-_SINGLE_FROM = 4096  # Elements. For fewer, doubles cost no more.
+LARGE_FROM = 4096  # Elements. With fewer, the calls into numpy take longer than the arithmetic.
 _LEAST_SINGLE = 1e-20  # Terms of a smaller sum of squares may have vanished.
 
 
@@ -32,8 +35,9 @@ class Sums(NamedTuple):
     product: float = 0.0
 
     @classmethod
-    def of(cls, a: Array, b: Array, gap: Array) -> Sums:
-        return cls(dot(a, a), dot(b, b), dot(gap, gap), dot(a, b))
+    def of(cls, a: Array, b: Array, gap: Array) -> list[Sums]:
+        factors = (a, a), (b, b), (gap, gap), (a, b)
+        return [*map(cls, *[dot(x, y).tolist() for x, y in factors])]
 
     @classmethod
     def total(cls, sums: Iterable[Sums]) -> Sums:
@@ -86,37 +90,28 @@ class Buffers:
     def __init__(self) -> None:
         self._kept: dict[tuple[str, type], Array] = {}
 
-    def get(self, name: str, size: int, dtype: type) -> Array:
-        kept = self._kept.get((name, dtype))
+    def get(self, name: str, shape: Shape, dtype: type) -> Array:
+        kept, size = self._kept.get((name, dtype)), math.prod(shape)
         if kept is None or len(kept) < size:
             kept = self._kept[name, dtype] = np.empty(size, dtype)
-        return kept[:size]
+        return kept[:size].reshape(shape)
 
     def converted(self, name: str, block: Array, dtype: type) -> Array:
         if block.dtype == dtype:
             return block
-        np.copyto(out := self.get(name, len(block), dtype), block, casting="unsafe")
+        np.copyto(out := self.get(name, block.shape, dtype), block, casting="unsafe")
         return out
 
 
 def with_difference(
     first: Array, second: Array, buffers: Buffers, *, exact: bool = False
-) -> tuple[Array, Array, Array, Sums]:
-    """Two flat blocks and their difference in a type to compute in, and their sums. That is float32
-    where it loses nothing but the last digits, since it is three times as fast."""
+) -> tuple[Array, Array, Array, list[Sums]]:
+    """Two matrices and their difference in a type to compute in, and the sums of each row. That is
+    float32 where it loses nothing but the last digits, since it is three times as fast."""
 
-    if len(first) < _SINGLE_FROM and first.dtype.kind == second.dtype.kind == "f":
-        a, b = first.astype(np.float64), second.astype(np.float64)
-        return a, b, (gap := a - b), Sums.of(a, b, gap)
-    return _with_difference(first, second, buffers, exact)
-
-
-def _with_difference(
-    first: Array, second: Array, buffers: Buffers, exact: bool
-) -> tuple[Array, Array, Array, Sums]:
-    def in_type(wide: type) -> tuple[Array, Array, Array, Sums]:
+    def in_type(wide: type) -> tuple[Array, Array, Array, list[Sums]]:
         a, b = buffers.converted("a", first, wide), buffers.converted("b", second, wide)
-        gap = np.subtract(a, b, out=buffers.get("gap", len(a), wide))
+        gap = np.subtract(a, b, out=buffers.get("gap", a.shape, wide))
         if first.dtype == second.dtype and first.dtype.kind in "iu" and first.itemsize == 8:
             # A double cannot tell large neighbours apart.
             gap[:] = (np.maximum(first, second) - np.minimum(first, second)).view(np.uint64)
@@ -124,9 +119,9 @@ def _with_difference(
 
     elements = element_type(first.dtype), element_type(second.dtype)
     is_narrow = all(each.kind == "float" and each.bits <= 32 for each in elements)
-    if is_narrow and not exact and len(first) >= _SINGLE_FROM:
+    if is_narrow and not exact and len(first) == 1 and first.size >= LARGE_FROM:
         found = in_type(np.float32)
-        checked = zip(found[3], found[:3], strict=False)
+        checked = zip(found[3][0], found[:3], strict=False)
         if all(_LEAST_SINGLE < total < math.inf or not block.any() for total, block in checked):
             return found
     return in_type(np.complex128 if any(e.kind == "complex" for e in elements) else np.float64)
@@ -138,49 +133,52 @@ def measure(
     window: Window,
     tolerance: Tolerance | None,
     buffers: Buffers | None = None,
-) -> Distance:
-    """`first` and `second` hold `window` of their arrays, flat. This takes at most some 100 bytes
-    an element."""
+) -> list[Distance]:
+    """Each row of `first` and `second` holds `window` of an array. This takes at most some 100
+    bytes an element."""
     with np.errstate(all="ignore"):
         return _measure(first, second, window, tolerance, buffers or Buffers())
 
 
 def _measure(
     first: Array, second: Array, window: Window, tolerance: Tolerance | None, buffers: Buffers
-) -> Distance:
+) -> list[Distance]:
     a, b, gap, sums = with_difference(first, second, buffers, exact=tolerance is not None)
     gap = np.abs(gap, out=None if gap.dtype.kind == "c" else gap)
-    finite = None if math.isfinite(sums.first + sums.second) else np.isfinite(a) & np.isfinite(b)
+    is_finite = math.isfinite(sum([each.first + each.second for each in sums]))
+    finite = None if is_finite else np.isfinite(a) & np.isfinite(b)
     if first.dtype == second.dtype and (tolerance is None or first.dtype == bool):
         differs = bits_of(first) != bits_of(second)
     else:
         differs = gap > (tolerance.absolute + tolerance.relative * np.abs(b) if tolerance else 0)
         if finite is not None:
             differs = np.where(finite, differs, (a != b) & ~(np.isnan(a) & np.isnan(b)))
-    non_finite = 0
+    counts, non_finite = _counts(differs), [0] * len(differs)
     if finite is not None:
-        non_finite = int(np.count_nonzero(differs & ~finite))
+        non_finite = _counts(differs & ~finite)
         a, b, gap = (np.where(finite, x, 0) for x in (a, b, gap))
         sums = Sums.of(a, b, gap)
-    count = int(np.count_nonzero(differs))
-    if not count:
-        return Distance(sums=sums)
+    if not any(counts):
+        return [Distance(sums=each) for each in sums]
     if tolerance:
         gap = np.where(differs, gap, 0)
-    largest, squares = (
-        float(np.maximum.reduce(gap)),
-        dot(gap, gap) if tolerance else sums.difference,
-    )
+    squares = dot(gap, gap).tolist() if tolerance else [each.difference for each in sums]
+    largest = gap.max(-1).tolist()
     gap /= np.abs(b) if b.dtype.kind == "c" else b
-    relative = float(np.fmax.reduce(np.abs(gap, out=gap), initial=0.0))  # fmax passes over 0 / 0.
-    index = first_index(differs, window)
-    return Distance(count, index, largest, relative, squares, non_finite, sums)
+    relative = np.fmax.reduce(np.abs(gap, out=gap), -1, initial=0.0)  # fmax passes over 0 / 0.
+    indices = first_indices(differs, window)
+    found = map(Distance, counts, indices, largest, relative.tolist(), squares, non_finite, sums)
+    return [each if each.differing else Distance(sums=each.sums) for each in found]
 
 
-def first_index(mask: Array, window: Window) -> tuple[int, ...]:
-    """Where in the whole array the first true element of a mask over `window` lies."""
-    place, index = int(mask.argmax()), []
-    for start, stop in reversed(window):
-        place, within = divmod(place, stop - start)
-        index.append(start + within)
-    return tuple(reversed(index))
+def _counts(masks: Array) -> list[int]:
+    return [int(np.count_nonzero(mask)) for mask in masks]  # Ten times as fast as with an axis.
+
+
+def first_indices(masks: Array, window: Window) -> list[tuple[int, ...]]:
+    """Where in its whole array the first true element of each row over `window` lies."""
+    places, indices = masks.argmax(-1), np.empty((len(masks), len(window)), np.int64)
+    for axis, extent in reversed([*enumerate(extents(window))]):
+        places, indices[:, axis] = np.divmod(places, extent)
+        indices[:, axis] += window[axis][0]
+    return [*map(tuple, indices.tolist())]

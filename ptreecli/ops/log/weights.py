@@ -16,7 +16,7 @@ from ptreecli.lazy.scratch import Scratch
 from ptreecli.ops.diff.distance import Buffers, Sums, with_difference
 from ptreecli.ops.diff.pairs import ArrayPair, side_by_side
 from ptreecli.tree.align import compare
-from ptreecli.tree.layers import layers_of
+from ptreecli.tree.layers import by_layer
 from ptreecli.tree.paths import Path, natural_key
 from ptreecli.tree.stored import leaves
 from ptreecli.tree.values import shape_of
@@ -54,13 +54,11 @@ def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
         bad[part.path] += count
     bad.update(path for path, leaf in found if isinstance(leaf, float) and math.isnan(leaf))
 
-    by_layer: dict[Path, list[Sums]] = {}
-    for path, layer in layers_of(paired).items():
-        by_layer.setdefault(layer, []).append(sums[path])
+    layers = by_layer([(path, sums[path]) for path in paired])
     return Weights(
         math.sqrt(sum(sums[path].first for path in weights)) if weights else None,
         Sums.total(sums[path] for path in paired).relative if paired else None,
-        {layer: Sums.total(each).relative for layer, each in by_layer.items()},
+        {layer: Sums.total(x for _, x in each).relative for layer, each in layers.items()},
         {path: bad[path] for path in sorted(+bad, key=natural_key)},
     )
 
@@ -73,7 +71,7 @@ def _weigh_part(part: Part, scratch: Scratch, advance: Advance) -> tuple[Sums, i
     sums, non_finite, buffers = [], 0, Buffers()
     with np.errstate(all="ignore"):
         for _, blocks in side_by_side(part, scratch, advance):
-            values, _, _, more = with_difference(blocks[0], blocks[-1], buffers)
+            values, _, _, (more,) = with_difference(blocks[0][None], blocks[-1][None], buffers)
             sums.append(more)
             if not math.isfinite(more.first):
                 # An infinite scalar is how a loop says that it has no best loss yet.

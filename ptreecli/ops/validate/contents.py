@@ -24,7 +24,7 @@ from ptreecli.findings import Finding
 from ptreecli.lazy.codecs import verify_chunk
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.ops.diff.distance import first_index
+from ptreecli.ops.diff.distance import first_indices
 from ptreecli.storage.mounted import outermost
 from ptreecli.tree.paths import Path
 
@@ -87,7 +87,7 @@ class _Tally:
                 nans = int(np.count_nonzero(np.isnan(block)))
                 self.nans += nans
                 self.infinities += int(np.count_nonzero(bad)) - nans
-                self._met(first_index(bad, window))
+                self._met(*first_indices(bad.reshape(1, -1), window))
 
     def _met(self, index: tuple[int, ...] | None) -> None:
         if index is not None and (self.first is None or index < self.first):
