@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ptreecli.arrays.windows import Shape
 from ptreecli.errors import UsageError
 from ptreecli.frameworks.table import in_framework_of
-from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.leaf import ArrayLeaf, Notes
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.transposed import TransposedArray
 from ptreecli.lazy.views import JoinedArray, ReshapedArray, SlicedArray
@@ -38,7 +39,7 @@ def transposed(leaf: ArrayLeaf, axes: Sequence[int] | None) -> ArrayLeaf:
         raise UsageError(f"{list(axes)} is not an order of the axes of {leaf.signature}")
     if order == sorted(order):
         return leaf
-    return keyed(TransposedArray(leaf, order), order[-1] == leaf.ndim - 1)
+    return with_notes(TransposedArray(leaf, order), order[-1] == leaf.ndim - 1)
 
 
 def reshaped(leaf: ArrayLeaf, shape: Sequence[int]) -> ArrayLeaf:
@@ -47,7 +48,7 @@ def reshaped(leaf: ArrayLeaf, shape: Sequence[int]) -> ArrayLeaf:
         raise UsageError(f"{leaf.signature} does not fit the shape {list(shape)}")
     if full == leaf.shape:
         return leaf
-    return keyed(ReshapedArray(leaf, full), full[-1:] == leaf.shape[-1:])
+    return with_notes(ReshapedArray(leaf, full), full[-1:] == leaf.shape[-1:])
 
 
 def completed_shape(shape: Sequence[int], size: int) -> Shape | None:
@@ -75,7 +76,7 @@ def concatenated(parts: Sequence[ArrayLeaf], axis: int, sizes: Sequence[int] | N
     found = [part.shape[axis] for part in parts]
     if sizes is not None and _completed_sizes(sizes, sum(found)) != found:
         raise UsageError(f"the parts have the sizes {found} on axis {axis}, not {list(sizes)}")
-    return keyed(JoinedArray(parts, axis), axis < parts[0].ndim - 1)
+    return with_notes(JoinedArray(parts, axis), axis < parts[0].ndim - 1)
 
 
 def stacked(parts: Sequence[ArrayLeaf], axis: int) -> ArrayLeaf:
@@ -88,6 +89,10 @@ def unstacked(leaf: ArrayLeaf, axis: int) -> list[ArrayLeaf]:
     axis = _axis(axis, leaf)
     if not leaf.shape[axis]:
         raise UsageError(f"{leaf.signature} has no layers on axis {axis}")
+    is_joined = isinstance(leaf, JoinedArray) and leaf.axis == axis
+    if is_joined and all(part.shape[axis] == 1 for part in leaf.inputs):
+        # So each layer comes from its own part, and not from all of the stack.
+        return [_picked(part, axis, 0).annotated(fixed=leaf.fixed) for part in leaf.inputs]
     # Slices of an inner axis would each take a pass over the array. They share one transpose.
     whole = transposed(leaf, [axis, *[other for other in range(leaf.ndim) if other != axis]])
     return [_picked(whole, 0, index) for index in range(whole.shape[0])]
@@ -115,11 +120,17 @@ def _completed_sizes(sizes: Sequence[int], total: int) -> list[int]:
 
 def _picked(leaf: ArrayLeaf, axis: int, pick: range | int) -> ArrayLeaf:
     picks = [pick if other == axis else range(n) for other, n in enumerate(leaf.shape)]
-    return keyed(SlicedArray(leaf, picks), axis < leaf.ndim - 1)
+    return with_notes(SlicedArray(leaf, picks), axis < leaf.ndim - 1)
 
 
-def keyed(view: ArrayLeaf, keeps_last_axis: bool) -> ArrayLeaf:
-    """A PRNG key's words lie along the last axis. No other note outlives a change of shape."""
+def with_notes(view: ArrayLeaf, keeps_last_axis: bool) -> ArrayLeaf:
+    """With the notes of its inputs that outlive a change of shape."""
+    notes: Notes = {}
+    # A PRNG key's words lie along the last axis.
     [kind, *others] = {leaf.notes.get("prng_impl") for leaf in view.inputs}
-    is_key = keeps_last_axis and not others
-    return view.annotated(notes={"prng_impl": kind}) if kind and is_key else view
+    if kind and keeps_last_axis and not others:
+        notes["prng_impl"] = kind
+    # Quantised numbers stay so, but no longer stand for the shape in `Q4_K[4096, 1024]`.
+    for encoding in filter(None, [leaf.notes.get("encoding") for leaf in view.inputs]):
+        notes["encoding"] = re.sub(r"\[.*", "[edited]", encoding)
+    return view.annotated(notes=notes) if notes else view

@@ -44,7 +44,7 @@ class Slice(Edit):
         view = SlicedArray(leaf, picks)
         if leaf.size and not view.size:
             raise UsageError(f"the slice {self.slices!r} leaves nothing of {leaf.signature}")
-        return views.keyed(view, picks[-1] == range(leaf.shape[-1]))
+        return views.with_notes(view, picks[-1] == range(leaf.shape[-1]))
 
 
 @dataclass(frozen=True)

@@ -281,7 +281,10 @@ class ElementwiseArray(ArrayLeaf):
 
 def cast(leaf: ArrayLeaf, element: ElementType, label: str | None = None) -> ArrayLeaf:
     check_cast(leaf.element, element)
-    return ElementwiseArray(Identity(), [leaf], leaf, element, label)
+    result = ElementwiseArray(Identity(), [leaf], leaf, element, label)
+    if encoding := leaf.notes.get("encoding"):  # A cast does not dequantise.
+        result.notes = result.notes | {"encoding": encoding}
+    return result
 
 
 def arrays_of(

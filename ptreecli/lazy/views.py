@@ -62,7 +62,7 @@ class JoinedArray(ArrayLeaf):
         self._edges = (0, *itertools.accumulate(part.shape[axis] for part in parts))
         shape = parts[0].shape
         super().__init__(parts[0].element, (*shape[:axis], self._edges[-1], *shape[axis + 1 :]))
-        self.inputs, self._axis = tuple(parts), axis
+        self.inputs, self.axis = tuple(parts), axis
         self._fixed = any(part.fixed for part in parts)
 
     @functools.cached_property
@@ -73,7 +73,7 @@ class JoinedArray(ArrayLeaf):
         return [pin for part, inner, _ in self._shares(window) for pin in part.pins(inner, block)]
 
     def fingerprint(self) -> object:
-        return self._axis
+        return self.axis
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
         for part, inner, outer in self._shares(window):
@@ -82,9 +82,9 @@ class JoinedArray(ArrayLeaf):
     def _shares(self, window: Window) -> Iterator[tuple[ArrayLeaf, Window, Window]]:
         """Each part that `window` touches, with its share in its own indices and in these."""
         before, (start, stop), after = (
-            window[: self._axis],
-            window[self._axis],
-            window[self._axis + 1 :],
+            window[: self.axis],
+            window[self.axis],
+            window[self.axis + 1 :],
         )
         first = bisect.bisect_right(self._edges, start) - 1
         for place in range(first, bisect.bisect_left(self._edges, stop)):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ptreecli.formats.models.config import DTYPE_KEYS, QUANTIZATION_KEY, Config, sections
 from ptreecli.formats.models.consistency import (
@@ -15,6 +16,7 @@ from ptreecli.formats.models.consistency import (
     stacks_of,
     stated_depths,
 )
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import are_equal
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -150,11 +152,17 @@ class Follower:
         numbers = {
             s: n for n, names in was.items() for name in names for s in before[name].sources()
         }
-        found = (
-            {numbers[s] for name in now[n] for s in self._after[name].sources() if s in numbers}
-            for n in sorted(now)
-        )
-        return [each.pop() for each in found if len(each) == 1]
+
+        @functools.cache  # All the layers may be cut from one array.
+        def layers_of(leaf: ArrayLeaf) -> list[int]:
+            return [numbers[leaf]] if leaf in numbers else among(leaf.inputs)
+
+        def among(leaves: Iterable[ArrayLeaf]) -> list[int]:
+            """Two at most, since only a single one tells anything."""
+            return [*{number for leaf in leaves for number in layers_of(leaf)}][:2]
+
+        found = (among(self._after[name] for name in now[n]) for n in sorted(now))
+        return [each[0] for each in found if len(each) == 1]
 
     def _follow_tie(self) -> None:
         before, after, config = self._before or {}, self._after, self._config
