@@ -26,7 +26,7 @@ def remove_whole(location: Location) -> None:
     elif store.remote:
         _remove_objects(location)
     else:
-        parent, name = os.path.split(store.absolute(location.key))
+        parent, name = location.parent.identity, location.name  # As the system takes `link/..`.
         hidden = os.path.join(parent, f".{name}{_RENAMED}")
         with reporting("remove", location):
             os.rename(os.path.join(parent, name), hidden)
@@ -45,7 +45,7 @@ def finish_removals(folder: Location) -> None:
     for name in names:
         if name.startswith(".") and name.endswith(_RENAMED):
             with reporting("remove", folder / name):
-                folders.remove(folder.store.absolute((folder / name).key))
+                folders.remove(os.path.join(folder.identity, name))
 
 
 def _is_marked(folder: Location) -> bool:
