@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptreecli.engine.sources import warn_of
-from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
-from ptreecli.formats.accounting import account, by_folder
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.accounting import account
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import path_of
 from ptreecli.formats.detect.examine import examine, pick_step, run_of
-from ptreecli.formats.models.layout import component, recorded_names
+from ptreecli.formats.subtree import take_subtree
 from ptreecli.lazy.ties import update_ties
 from ptreecli.ops.runs.steps import StepChoice, resolve_step
 from ptreecli.storage.locate import locate
 from ptreecli.tree import surgery
-from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import Pattern, find
 
 Where = str | os.PathLike[str]
@@ -95,7 +93,7 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
     for checkpoint in checkpoints:
         checkpoint.stored_bytes, checkpoint.whole_tree = None, checkpoint.tree
         if selection.subtree:
-            _take_subtree(checkpoint, selection.subtree)
+            take_subtree(checkpoint, selection.subtree)
     for edit, texts in ((surgery.select, selection.select), (surgery.drop, selection.drop)):
         matching: list[list[Pattern]] = [[] for _ in checkpoints]
         for text in texts:
@@ -114,35 +112,6 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
             checkpoint.tree = edit(checkpoint.tree, matched) if texts else checkpoint.tree
     for checkpoint, original in zip(checkpoints, originals, strict=True):
         checkpoint.tree = update_ties(original, checkpoint.tree)
-
-
-def _take_subtree(checkpoint: Checkpoint, text: str) -> None:
-    extras = checkpoint.extras
-    root = Path.parse(extras.within(checkpoint.tree, text))
-    try:
-        checkpoint.tree = surgery.subtree(checkpoint.tree, root)
-    except UsageError as error:
-        error.file = str(checkpoint.location)
-        raise
-    # A part of an Orbax step is no longer that step, and a component no longer a pipeline.
-    outside = [key for key, file in extras.files.items() if file.home == "orbax"]
-    if (folder := str(root.keys[0]) if root else None) and folder in recorded_names(extras):
-        outside = [key for key in extras.files if not key.startswith(f"{folder}/")]
-        extras = component(extras, folder)
-        checkpoint.whole_tree = surgery.subtree(checkpoint.whole_tree, Path(folder))
-    files = {key: file for key, file in extras.files.items() if file.home != "orbax"}
-    items = [*extras.attachments, *sorted(outside)]
-    checkpoint.left_out += by_folder(dict.fromkeys(items, "outside the subtree"))
-    start = tuple(map(str, root.keys))
-    below = {
-        k[len(start) :]: each for k, each in extras.attributes.items() if k[: len(start)] == start
-    }
-    layout = {name: each for name, each in extras.layout.items() if name != "orbax"}
-    checkpoint.extras = Extras(extras.metadata, files=files, attributes=below, layout=layout)
-    if "torch" in layout:
-        from ptreecli.formats.torch.nesting import Nesting
-
-        checkpoint.extras = Nesting.of(extras).below(root).added_to(checkpoint.extras)
 
 
 def _drop_companions(checkpoint: Checkpoint, pattern: Pattern) -> int:

@@ -6,7 +6,6 @@ There are no locks. Processes that miss at once each build the tape and rename i
 from __future__ import annotations
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -32,11 +31,11 @@ from ptreecli.cache.location import (
 )
 from ptreecli.cache.tapes.assembly import assemble
 from ptreecli.cache.tapes.program import COMPLEMENT, Program
-from ptreecli.cache.tapes.reader import blaming, read_tape
+from ptreecli.cache.tapes.reader import blaming_file, read_tape
 from ptreecli.cache.tapes.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tapes.tape import Tape, build
 from ptreecli.cache.tapes.writer import write_tape
-from ptreecli.errors import PtreeWarning, StorageError, UsageError, reporting
+from ptreecli.errors import StorageError, UsageError, reporting, warn
 from ptreecli.storage.local.atomic_file import atomic_file
 
 Status = Literal["saved", "reused", "blocked"]
@@ -73,7 +72,7 @@ def precompute(
         publish_components(graph, root, wanted=components, force=force)
         return tape
     except (StorageError, UsageError) as error:
-        _warn(f"{error.summary}; the tape was built in memory")
+        warn(f"{error.summary}; the tape was built in memory")
         return build(graph)
 
 
@@ -119,7 +118,7 @@ def publish_components(
                 programs[shape] = assemble(topology)
             write_tape(path, programs[shape], 3, 0)
         elif isinstance(found, TapeError) and seen:
-            _warn(
+            warn(
                 f"{path} must serve two components whose edges differ in order, and is "
                 "wrong for one: do not use phasic's hierarchical mode with its cache on this graph"
             )
@@ -141,7 +140,7 @@ def export(
         if name.key != (key_as_component(graph) if name.is_component else graph.key):
             raise UsageError("this is the name of another graph's tape", file=path)
     elif graph._doubts.order:
-        _warn(f"this tape may not suit phasic's graph: {graph._doubts.order}")
+        warn(f"this tape may not suit phasic's graph: {graph._doubts.order}")
     tape = build(graph)
     return Publication(tape, path, "saved", tape.save(path, revision=revision, anchors=anchors))
 
@@ -176,7 +175,7 @@ def _look_up(topology: Topology, path: str) -> Program | TapeError | None:
         file = read_tape(path)
         if file.header.revision != 3:  # phasic reads no other
             return None
-        with blaming(path):
+        with blaming_file(path):
             check_answers(file.program, topology)
     except TapeError as error:
         return error if error.code == WRONG_ANSWERS or error.reason == "other-version" else None
@@ -202,11 +201,7 @@ def _make_folder(path: str) -> None:
 
 def _warn_of_conflict(error: TapeError) -> None:
     twin = ", perhaps as it is for the same edges in another order" * (error.code == WRONG_ANSWERS)
-    _warn(
+    warn(
         f"{error.summary}{twin}. It was left in place, and a tape was built in memory; "
         "`ptree cache save --force` replaces it"
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PtreeWarning, stacklevel=3)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,10 +23,10 @@ from ptreecli.cache.location import (
 )
 from ptreecli.cache.tapes.conventions import oddities
 from ptreecli.cache.tapes.header import key_prefix
-from ptreecli.cache.tapes.reader import TapeFile, blaming, read_tape
+from ptreecli.cache.tapes.reader import TapeFile, blaming_file, read_tape
 from ptreecli.cache.tapes.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tapes.tape import UNORDERED_TABLE, check_key
-from ptreecli.errors import FormatError, NotFoundError, PtreeWarning, StorageError
+from ptreecli.errors import FormatError, NotFoundError, StorageError, warn
 from ptreecli.findings import Finding, Verdict
 
 STRUCTURE_ONLY = "structural check only"
@@ -57,7 +56,7 @@ def validate(
         entries = scan(root, (TAPES,), headers=False).entries
         paths = sorted(entry.path(root) for entry in entries if entry.kind in TAPE_KINDS)
         if given and not any(key in path for path in paths for key in given._possible_keys):
-            warnings.warn(f"{root} has no tape for this graph", PtreeWarning, stacklevel=2)
+            warn(f"{root} has no tape for this graph")
         return validate_entries(paths, root, given)
     paths = [os.fspath(f) for f in ([files] if isinstance(files, str | os.PathLike) else files)]
     graphs = _Graphs(paths, root, given, insist=True)
@@ -84,7 +83,7 @@ def validate_entries(paths: Sequence[str], root: str, given: Graph | None = None
 def _judge(path: str, graphs: _Graphs) -> Verdict:
     try:
         file = read_tape(path, frugal=True)
-        with blaming(path):
+        with blaming_file(path):
             known = graphs.for_tape(file)
     except TapeError as error:
         if error.reason == "absent":
@@ -159,7 +158,7 @@ class _Graphs:
             try:
                 entries = scan(root, (KEPT_GRAPHS, "graphs")).entries
             except StorageError as error:
-                warnings.warn(error.summary, PtreeWarning, stacklevel=2)
+                warn(error.summary)
                 continue
             for entry in sorted(e for e in entries if e.kind != "temp"):
                 try:
@@ -168,7 +167,7 @@ class _Graphs:
                     continue
                 except (FormatError, StorageError) as error:
                     message = f"{error.summary}; no tape was checked against it"
-                    warnings.warn(message, PtreeWarning, stacklevel=2)
+                    warn(message)
 
 
 def _whole(graph: Graph) -> _Known:

@@ -56,7 +56,7 @@ class TapeFile(NamedTuple):
 
 
 @contextmanager
-def blaming(path: str | None) -> Iterator[None]:
+def blaming_file(path: str | None) -> Iterator[None]:
     """Names `path` in errors that name no file."""
     try:
         yield
@@ -72,7 +72,10 @@ def read_tape(path: FilePath, *, frugal: bool = False) -> TapeFile:
     """
     path = os.fspath(path)
     try:
-        with blaming(path), open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+        with (
+            blaming_file(path),
+            open(path, "rb", buffering=0, opener=_open_without_waiting) as file,
+        ):
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise StorageError("not a regular file")

@@ -96,8 +96,9 @@ def _drop_snapshot(tree: Any) -> None:
 
 @functools.cache
 def _wait_at_exit() -> None:
-    # By the time of `atexit`, thread pools refuse new work. These hooks run last first, so this one
-    # runs before that of the pools, which is why their module is imported above.
+    # No public hook is early enough: by `atexit`, and even once the main thread can be joined,
+    # thread pools refuse new work. These hooks run last first, so this one runs before that of the
+    # pools, which is why their module is imported above.
     threading._register_atexit(_settle_all)  # type: ignore[attr-defined]
 
 
