@@ -12,7 +12,7 @@ from ptreecli.arrays.bits import bits_of
 from ptreecli.arrays.const import CONST_TAGS, Const, ConstType
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType
-from ptreecli.arrays.histogram import Histogram, bin_of, finest_exponent
+from ptreecli.arrays.histogram import MOST_BINS, Histogram, bin_of, finest_exponent
 
 # Few enough to stay in the processor's cache through a dozen passes, and enough for threads to
 # spend their time in numpy rather than waiting for the interpreter.
@@ -132,10 +132,16 @@ def summarise(blocks: Iterable[Array], element: ElementType, size: int) -> Summa
                 counts += np.bincount(bits_of(piece), minlength=patterns)
             (seen,) = np.nonzero(counts)
             values = seen.astype(f"u{element.size}").view(element.numpy)
-            return _of_block(empty, _widened(values, element), counts[seen])
+            return _of_rows(empty, _widened(values[None], element), counts[seen])[0]
         for piece in pieces:
-            summary = summary.merge(_of_block(empty, _widened(piece, element), None))
+            summary = summary.merge(*_of_rows(empty, _widened(piece[None], element), None))
     return summary
+
+
+def summarise_rows(rows: Array, element: ElementType) -> list[Summary]:
+    """Of many small arrays at once."""
+    with np.errstate(all="ignore"):
+        return _of_rows(Summary.empty(element), _widened(rows, element), None)
 
 
 def _pieces(blocks: Iterable[Array]) -> Iterator[Array]:
@@ -152,56 +158,68 @@ def _widened(values: Array, element: ElementType) -> Array:
     return values if element.bits == 64 else values.astype(np.int64)
 
 
-def _of_block(empty: Summary, values: Array, counts: Array | None) -> Summary:
-    """Of `values`, each taken once or, with `counts`, so many times."""
+def _of_rows(empty: Summary, rows: Array, counts: Array | None) -> list[Summary]:
+    """Of each row, whose values are taken once or, with `counts`, so many times."""
 
     def count(chosen: Array) -> int:
         return int(np.count_nonzero(chosen) if counts is None else counts[chosen].sum())
 
-    low, high = np.minimum.reduce(values).item(), np.maximum.reduce(values).item()
-    if not (math.isfinite(low) and math.isfinite(high)):
+    def of_finite(values: Array) -> Summary:
         finite, summary = np.isfinite(values), empty
         if finite.any():
-            summary = _of_block(empty, values[finite], None if counts is None else counts[finite])
+            kept = None if counts is None else counts[finite]
+            (summary,) = _of_rows(empty, values[finite][None], kept)
         return summary._replace(nans=count(np.isnan(values)), infinities=count(np.isinf(values)))
-    size = len(values) if counts is None else int(counts.sum())
-    least = _LEAST_EXPONENT[values.itemsize] if isinstance(low, float) else 0
-    exponent = finest_exponent(low, high, least)
-    return Summary(
-        empty.dtype,
-        low,
-        high,
-        size,
-        count(values == 0) if low <= 0 <= high else 0,
-        0,
-        0,
-        *_sums(values, counts, size, min(max(0, low), high), exponent),
-        _histogram(values, counts, low, high, exponent),
-    )
+
+    low, high = rows.min(-1, keepdims=True), rows.max(-1, keepdims=True)
+    if not (np.isfinite(low) & np.isfinite(high)).all():
+        return [*map(of_finite, rows)]
+    size = rows.shape[1] if counts is None else int(counts.sum())
+    least = _LEAST_EXPONENT[rows.itemsize] if rows.dtype.kind == "f" else 0
+    bounds = zip(low.ravel().tolist(), high.ravel().tolist(), strict=True)
+    ranges = [_Range(*each, finest_exponent(*each, least)) for each in bounds]
+    origins = np.minimum(np.maximum(low, 0), high)
+    zeros = [0] * len(rows) if origins.all() else [*map(count, rows == 0)]
+    sums, histograms = _sums(rows, counts, size, origins, ranges), _histograms(rows, counts, ranges)
+    return [
+        Summary(empty.dtype, each.low, each.high, size, zero, 0, 0, *both, histogram)
+        for each, zero, both, histogram in zip(ranges, zeros, sums, histograms, strict=True)
+    ]
+
+
+class _Range(NamedTuple):
+    """Of one row's values. The bins of its histogram are `2**exponent` wide."""
+
+    low: float
+    high: float
+    exponent: int
 
 
 def _sums(
-    values: Array, counts: Array | None, size: int, origin: float, exponent: int
-) -> tuple[Fraction, Fraction]:
-    """Of the values and of their squares. Measuring from `origin`, which lies among the values,
-    keeps a large offset from swamping their spread."""
-    if values.dtype.kind == "f":
-        offsets = values.astype(np.float64)
-        if origin:
-            offsets -= origin
+    rows: Array, counts: Array | None, size: int, origins: Array, ranges: list[_Range]
+) -> Iterator[tuple[Fraction, Fraction]]:
+    """Of each row's values and of their squares. Measuring from an origin that lies among the
+    values keeps a large offset from swamping their spread."""
+    if rows.dtype.kind == "f":
+        offsets = rows.astype(np.float64)
+        if origins.any():
+            offsets -= origins
     else:
-        offsets = (values - origin).astype(np.float64)
-    is_extreme = abs(exponent) > 256  # The squares would overflow, or vanish.
-    if is_extreme:
-        offsets *= 2.0**-exponent
+        offsets = (rows - origins).astype(np.float64)
+    # Beyond this, the squares would overflow, or vanish.
+    scales = [each.exponent if abs(each.exponent) > 256 else 0 for each in ranges]
+    if any(scales):
+        offsets *= np.ldexp(1.0, -np.array(scales))[:, None]
     weighted = offsets if counts is None else offsets * counts
-    total, squares = _exact(np.einsum("i->", weighted)), _exact(float(dot(weighted, offsets)))
-    if is_extreme:
-        total, squares = total * Fraction(2) ** exponent, squares * Fraction(4) ** exponent
-    if not origin:
-        return total, squares
-    shift = _exact(origin)
-    return total + size * shift, squares + shift * (2 * total + size * shift)
+    found = np.einsum("ij->i", weighted), dot(weighted, offsets), origins.ravel()
+    for scale, plain, squared, origin in zip(scales, *[x.tolist() for x in found], strict=True):
+        total, squares = _exact(plain), _exact(squared)
+        if scale:
+            total, squares = total * Fraction(2) ** scale, squares * Fraction(4) ** scale
+        if origin:
+            shift = _exact(origin)
+            total, squares = total + size * shift, squares + shift * (2 * total + size * shift)
+        yield total, squares
 
 
 def _exact(value: float) -> Fraction:
@@ -218,27 +236,32 @@ def dot(first: Array, second: Array) -> Array:
     return total.real
 
 
-def _histogram(
-    values: Array, counts: Array | None, low: float, high: float, exponent: int
-) -> Histogram:
-    if counts is None and len(values) >= _SAMPLED_FROM:
-        return _estimated(values, low, high, exponent)
-    first, last = bin_of(low, exponent), bin_of(high, exponent)
-    if values.dtype.kind == "f":
-        scaled: Array = values * 2.0**-exponent
+def _histograms(rows: Array, counts: Array | None, ranges: list[_Range]) -> list[Histogram]:
+    if counts is None and rows.shape[1] >= _SAMPLED_FROM:
+        samples = _histograms(rows[:, ::_SAMPLE_STEP], None, ranges)
+        return [_estimated(sample, rows.shape[1]) for sample in samples]
+    exponents = np.array([each.exponent for each in ranges])[:, None]
+    if rows.dtype.kind == "f":
+        scaled: Array = rows * np.ldexp(rows.dtype.type(1), -exponents)
         np.floor(scaled, out=scaled)
-        if exponent > 0 and low < 0:  # A tiny negative value may have been scaled to zero.
-            scaled[(scaled == 0) & (values < 0)] = -1
+        if exponents.max() > 0:  # A tiny negative value may have been scaled to zero.
+            scaled[(scaled == 0) & (rows < 0)] = -1
     else:
-        scaled = values >> exponent
-    scaled -= values.dtype.type(first)
-    found = np.bincount(scaled.astype(np.uint8), counts, last - first + 1)
-    return Histogram(exponent, first, tuple(map(int, found.tolist())))
+        scaled = rows >> exponents.astype(rows.dtype)
+    firsts = [bin_of(low, exponent) for low, _, exponent in ranges]
+    scaled -= np.array(firsts, rows.dtype)[:, None]
+    bins = scaled.astype(np.intp) + MOST_BINS * np.arange(len(rows))[:, None]
+    found = np.bincount(bins.ravel(), counts, MOST_BINS * len(rows)).astype(np.int64)
+    return [
+        Histogram(exponent, first, tuple(row[: bin_of(high, exponent) - first + 1]))
+        for (_, high, exponent), first, row in zip(
+            ranges, firsts, found.reshape(-1, MOST_BINS).tolist(), strict=True
+        )
+    ]
 
 
-def _estimated(values: Array, low: float, high: float, exponent: int) -> Histogram:
-    sample = _histogram(values[::_SAMPLE_STEP], None, low, high, exponent)
+def _estimated(sample: Histogram, size: int) -> Histogram:
     counts = [count * _SAMPLE_STEP for count in sample.counts]
     counts[0], counts[-1] = max(counts[0], 1), max(counts[-1], 1)  # They hold the extremes.
-    counts[counts.index(max(counts))] += len(values) - sum(counts)
+    counts[counts.index(max(counts))] += size - sum(counts)
     return sample._replace(counts=tuple(counts), sampled=True)

@@ -39,9 +39,9 @@ def named_leaves(tree: Any) -> dict[Name, Placed]:
 
 def trace(before: Any, after: Any) -> list[Move]:
     """What became of each leaf that did not stay as and where it was."""
-    old, new = named_leaves(before), named_leaves(after)
-    kept = {name for name in old.keys() & new.keys() if old[name].leaf is new[name].leaf}
-    gone = {name: placed for name, placed in old.items() if name not in kept}
+    gone, new = named_leaves(before), named_leaves(after)
+    for name in [name for name, x in new.items() if name in gone and gone[name].leaf is x.leaf]:
+        del gone[name], new[name]
     names: dict[int, list[Name]] = {}
     for name, placed in gone.items():
         names.setdefault(id(placed.leaf), []).append(name)
@@ -61,13 +61,13 @@ def trace(before: Any, after: Any) -> list[Move]:
             known[leaf] = parts[0] if len(parts) == 1 else _distinct(parts)
         return known[leaf]
 
-    found = {name: origins(leaf) for name, (_, leaf) in new.items() if name not in kept}
+    found = [origins(leaf) for _, leaf in new.values()]
     moves = []
-    for name, sources in found.items():
+    for (name, result), sources in zip(new.items(), found, strict=True):
         if not sources and name in gone and name not in used:
             sources = (gone[name],)
             used.add(name)
-        moves.append(Move(sources, new[name]))
+        moves.append(Move(sources, result))
     return moves + [Move((placed,), None) for name, placed in gone.items() if name not in used]
 
 

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 from ptreecli.arrays.const import Const
 from ptreecli.arrays.dtypes import BY_TAG, ELEMENT_TYPES, element_type
-from ptreecli.arrays.summary import Summary, summarise
+from ptreecli.arrays.summary import Summary, summarise, summarise_rows
 from tests.support import normal, random_array
 
 
@@ -88,3 +88,11 @@ def test_nothing_is_the_identity_and_has_invalid_figures():
     empty, some = Summary.empty(BY_TAG["fp8e4m3"]), summary_of(random_array((9,), "fp8e4m3"))
     assert empty.merge(some) == some == some.merge(empty)
     assert (empty.minimum, empty.mean) == (Const.invalid("fp8e4m3"), Const.invalid("f64"))
+
+
+@given(
+    arrays(st.sampled_from(["f2", "f4", "f8", "c8", "?", "i1", "i8", "u8"]), (4, 5)),
+)
+def test_rows_are_summarised_together_as_they_are_alone(rows):
+    element = element_type(rows.dtype)
+    assert summarise_rows(rows, element) == [summarise([row], element, 5) for row in rows]

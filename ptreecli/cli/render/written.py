@@ -28,11 +28,11 @@ def note_steps(checkpoints: Iterable[Checkpoint], chosen: object) -> None:
 
 
 def print_converted(converted: Converted, seconds: float) -> None:
-    written, fields = converted.written, converted.written.to_json()
+    written = converted.written
     _print_edits(converted.edited, dry_run=written.dry_run)
     for remark in written.remarks:
         terminal.note(remark)
-    amount = f"{plural(fields['arrays'], 'array')}, {format_size(fields['bytes'])}"
+    amount = f"{plural(written.arrays, 'array')}, {format_size(written.bytes)}"
     what = f"{written.output} ({written.format}): {amount}"
     if written.dry_run:
         _print_plan(what, written, [*converted.inputs, *converted.edited.inputs])

@@ -15,7 +15,7 @@ from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.summary import dot
 from ptreecli.arrays.windows import Shape, Window, extents
 
-LARGE_FROM = 4096  # Elements. With fewer, the calls into numpy take longer than the arithmetic.
+_SINGLE_FROM = 4096  # Elements. For fewer, doubles cost no more.
 _LEAST_SINGLE = 1e-20  # Terms of a smaller sum of squares may have vanished.
 
 
@@ -119,7 +119,7 @@ def with_difference(
 
     elements = element_type(first.dtype), element_type(second.dtype)
     is_narrow = all(each.kind == "float" and each.bits <= 32 for each in elements)
-    if is_narrow and not exact and len(first) == 1 and first.size >= LARGE_FROM:
+    if is_narrow and not exact and len(first) == 1 and first.size >= _SINGLE_FROM:
         found = in_type(np.float32)
         checked = zip(found[3][0], found[:3], strict=False)
         if all(_LEAST_SINGLE < total < math.inf or not block.any() for total, block in checked):

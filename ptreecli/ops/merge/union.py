@@ -71,9 +71,10 @@ def union(checkpoints: Sequence[Checkpoint], *, overwrite: bool) -> Union:
 
 
 def _warn_of_stale_scales(checkpoint: Checkpoint, merged: Any) -> None:
-    own = dict(arrays_of(checkpoint.tree))
-    scales = scales_of([*own.items()])
-    now = dict(arrays_of(merged)) if scales else {}
+    arrays = arrays_of(checkpoint.tree)
+    if not (scales := scales_of(arrays)):
+        return
+    own, now = dict(arrays), dict(arrays_of(merged))
     stale = [
         weight
         for scale, weight in scales.items()

@@ -59,20 +59,20 @@ class Written(NamedTuple):
 
     output: str
     format: str
-    tree: Any
+    arrays: int
+    bytes: int
     estimate: Estimate
     dry_run: bool
     left_out: Sequence[LeftOut]
     remarks: Sequence[str]
 
     def to_json(self) -> dict[str, Any]:
-        arrays = arrays_of(self.tree)
         return {
             "output": self.output,
             "format": self.format,
             "dry_run": self.dry_run,
-            "arrays": len(arrays),
-            "bytes": sum(leaf.nbytes for _, leaf in arrays),
+            "arrays": self.arrays,
+            "bytes": self.bytes,
             "plan": self.estimate._asdict(),
             "left_out": [each._asdict() for each in self.left_out],
         }
@@ -111,7 +111,8 @@ def write(
         tree, tiles = resharded(
             tree, parse_mesh(output.mesh), [extras.within(tree, rule) for rule in output.shard]
         )
-    executor = resources.executor([target, *[each.location for each in inputs]], arrays_of(tree))
+    arrays = arrays_of(tree)
+    executor = resources.executor([target, *[each.location for each in inputs]], arrays)
     format = output_format(target.name, output.format)
     tree, unread = without_unread(tree)
     options = WriteOptions(
@@ -159,7 +160,10 @@ def write(
     if output.link and not done.estimate.linked:
         message = "`link` had no effect: only local chunk files that ptree wrote can be reused"
         warn(message)
-    return Written(str(target), format, tree, done.estimate, output.dry_run, done.left_out, remarks)
+    amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
+    return Written(
+        str(target), format, *amounts, done.estimate, output.dry_run, done.left_out, remarks
+    )
 
 
 def _check_options(format: Format, output: Output, executor: Executor, target: Location) -> None:
