@@ -30,7 +30,8 @@ def auto(c: Cursor, x: Any) -> Any:
     weights; other arrays and scalars are fixed. Dataclasses, named tuples, mappings, lists,
     tuples and nodes registered with JAX are containers. An enum is a case. On a field,
     `Annotated[T, walk]` chooses the walk, and `T | None` makes it an option. Functions and
-    dtypes in a JAX node, such as an Equinox module's activation, count as None.
+    dtypes in a JAX node, such as an Equinox module's activation, count as None. Of an nnx module,
+    only the parts that have state are walked, so that its tree is that of `nnx.state`.
     """
     operation = c.operation
     if _walks_itself(type(x)):  # type: ignore[arg-type]
@@ -71,6 +72,13 @@ def _is_code(x: Any) -> bool:
         return _is_code(x.func) and not _holds_arrays([x.args, x.keywords])
     dtype = getattr(sys.modules.get("numpy"), "dtype", ())
     return isinstance(x, (type, dtype)) or (callable(x) and inspect.isroutine(inspect.unwrap(x)))
+
+
+def _is_stateless(x: Any) -> bool:
+    """Whether JAX finds nothing in it but code."""
+    if not is_jax_node(x):
+        return _is_code(x)
+    return all(map(_is_stateless, sys.modules["jax.tree_util"].flatten_one_level(x)[0]))
 
 
 def _holds_arrays(value: Any) -> bool:
@@ -117,7 +125,10 @@ def _walk_container(c: Cursor, x: Any, branch: Branch) -> Any:
         operation.report(c, Int(len(children)))
     elif kind == "list":
         operation.report(c, Length(len(children)))
-    if not children:
+    keys = branch.walk_order()
+    if kind == "record" and isinstance(x, getattr(sys.modules.get("flax.nnx"), "Pytree", ())):
+        keys = [key for key in keys if not _is_stateless(children[key])]
+    if not keys:
         operation.empty(c, x)
     cls: type = type(x)
     walks = _field_walks(cls) if kind == "record" else {}
@@ -126,7 +137,7 @@ def _walk_container(c: Cursor, x: Any, branch: Branch) -> Any:
     elif dataclasses.is_dataclass(cls):
         _warn_of_attributes(c, x)
     results = dict(children)
-    for key in branch.walk_order():
+    for key in keys:
         if kind == "dict":
             operation.report(c, Case(str(key)))
         results[key] = operation.descend(c, key, walks.get(key, auto), children[key])

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from flax.training.train_state import TrainState
@@ -208,3 +209,25 @@ def test_objects_that_the_first_release_saved_load_if_they_are_whole():
         pt.load(folder / "whole.npz", like=[released(2)[0], Settings(3), released(2)[2]])
     with pytest.raises(MismatchError, match=r"layer\.bias.*the checkpoint has nothing"):
         pt.load(folder / "lacking.npz", like=Late(2, nnx.Rngs(0)))
+
+
+def test_orbax_restores_an_exported_module_into_its_state(tmp_path):
+    source, model = Net(0), Net(1)
+    for each in (source, model):
+        each.plain = nnx.Sequential(nnx.relu, nnx.Dropout(0), nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+        each.plain.layers[2].bias = nnx.data(None)
+    pt.save(tmp_path / "saved.zarr", source)
+    pt.convert(tmp_path / "saved.zarr", tmp_path / "export", format="orbax")
+    for state in (
+        ocp.StandardCheckpointer().restore(tmp_path / "export", nnx.state(model)),
+        pt.load(tmp_path / "saved.zarr", like=nnx.state(model)),
+    ):
+        weights = [nnx.filter_state(each, nnx.Param) for each in (state, nnx.state(source))]
+        assert jax.tree.all(jax.tree.map(np.array_equal, *weights))
+
+
+def test_a_module_that_orbax_saved_with_its_empty_parts_loads(tmp_path):
+    source, model = (nnx.List([nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(n))]) for n in (0, 1))
+    ocp.PyTreeCheckpointer().save(tmp_path / "saved", {"layers": source})
+    loaded = pt.load(tmp_path / "saved", like={"layers": model})["layers"]
+    assert np.array_equal(loaded[0].kernel[...], source[0].kernel[...])

@@ -330,7 +330,9 @@ def _nest(entries: list[tuple[Path, Any]], depth: int) -> Any:
     children = {key: _nest(group, depth + 1) for key, group in groups.items()}
     if all(isinstance(key, str) for key in children):
         return children
-    if children.keys() != set(range(len(children))):
+    places = {key for key in children if isinstance(key, int)}
+    if places != set(range(len(places))):
         where = Path.of(entries[0][0].keys[:depth]).quoted()
         raise ValueError(f"the list {where} lacks some of its members")
-    return [children[place] for place in range(len(children))]
+    # An `nnx.List` has a named member beside its numbered ones.
+    return children if len(places) < len(children) else [children[n] for n in sorted(places)]
