@@ -81,6 +81,34 @@ def test_a_diverged_newest_step_is_pointed_out(ptree, tmp_path):
     assert "may have diverged" in ptree("prune", run, "--keep-last", 1, "--dry-run").err
 
 
+@pytest.mark.parametrize("rule", [("--keep-last", 1), ("--slim", "opt_state")])
+def test_the_last_step_before_a_divergence_stays_whole(ptree, tmp_path, rule):
+    def diverge(step, tree):
+        tree["mask"] = np.float32([0, -np.inf])
+        tree["params"]["head"][0, 0] = np.nan if step > 2 else 0
+
+    run = native_run(tmp_path / "run", [1.0] * 4, diverge)
+    before = snapshot(run / "2")
+    assert "last before it diverged" in ptree("prune", run, *rule, "--dry-run").out
+    result = ptree("prune", run, *rule, "--yes", "--json")
+    assert result.json["removed"] + result.json["slimmed"] == [1, 3] and "params.head" in result.err
+    assert snapshot(run / "2") == before
+
+
+def test_a_mask_in_every_step_keeps_none_of_them(ptree, tmp_path):
+    run = native_run(tmp_path / "run", [1.0] * 3, lambda _, t: t.update(mask=np.float32([-np.inf])))
+    assert ptree("prune", run, "--keep-last", 1, "--yes", "--json").json["kept"] == [3]
+
+
+def test_the_estimate_for_slimming_counts_stored_bytes(ptree, tmp_path):
+    tree = {name: np.tile(np.float32(range(4096)), 64) for name in ("params", "opt_state")}
+    for step in (1, 2):
+        pt.save(tmp_path / str(step), tree, compress="zstd")
+    slim = ("prune", tmp_path, "--slim", "opt_state", "--json")
+    planned, done = (ptree(*slim, flag).json["freed_bytes"] for flag in ("--dry-run", "--yes"))
+    assert planned == pytest.approx(done, rel=0.2)
+
+
 def test_what_is_not_plainly_a_step_stays(ptree, tmp_path):
     run = native_run(tmp_path / "run", [1.0] * 4)
     (run / "notes.txt").write_text("mine")
@@ -124,7 +152,9 @@ def test_trainer_resumes(ptree, tmp_path):
     # Trainer is caught saving step 6, of which it writes the state last.
     (tmp_path / "checkpoint-6/trainer_state.json").unlink()
     options = ("--keep-last", 2, "--slim", "optimizer.pt", "--slim", "rng_state.pth", "--yes")
-    done = ptree("prune", tmp_path, *options, "--json").json
+    result = ptree("prune", tmp_path, *options, "--json")
+    assert "starts a new optimiser" in result.err
+    done = result.json
     assert (done["kept"], done["removed"], done["slimmed"]) == ([4, 5, 6], [1, 2, 3], [4])
     old, new = (set(os.listdir(tmp_path / f"checkpoint-{step}")) for step in (4, 5))
     assert new - old == {"optimizer.pt", "rng_state.pth"} and old < new

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.errors import DamageError, StorageError, UsageError, warn
+from ptreecli.findings import Finding
 from ptreecli.formats.detect.examine import examine_step
 from ptreecli.formats.detect.runs import Run
+from ptreecli.formats.models.contents import is_optimiser
 from ptreecli.ops.open import Selection, Where, narrow, open_checkpoint
 from ptreecli.ops.prune.slim import Slimming
 from ptreecli.ops.resources import Resources
@@ -19,8 +21,11 @@ from ptreecli.ops.validate.validate import Checks, validate
 from ptreecli.storage.locate import clear_leftovers, locate
 from ptreecli.storage.removal import finish_removals, remove_whole
 from ptreecli.storage.staging import SUFFIX
+from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import Pattern
 from ptreecli.tree.values import shape_of
+
+_FALLBACK = "last before it diverged"
 
 
 class Pruning(NamedTuple):
@@ -70,7 +75,8 @@ def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool
         raise UsageError("has no finished step", file=source)
     if keep.by and not keep.by.ranked(metrics):
         raise keep.by.unmet(metrics, source)
-    kept = keep.reasons({n: each for n, each in metrics.items() if n not in spared})
+    readable = {n: each for n, each in metrics.items() if n not in spared}
+    kept = keep.reasons(readable)
     spared |= protected(run, [n for n in metrics if n not in kept and n not in spared])
     removed = {n: bytes_at(run.steps[n]) for n in metrics if n not in kept and n not in spared}
     older = [n for n in kept if n != max(metrics)] if request.slim else []
@@ -79,7 +85,11 @@ def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool
     older = [n for n in older if n not in untouchable]
     slimmed = _slimmed(run, older, max(metrics), request.slim, resources)
     if removed or slimmed:
-        _check_newest(run, max(metrics), resources)
+        fallback = _before_divergence(run, {*readable, max(metrics)}, resources)
+        if fallback is not None and fallback not in spared:
+            kept = dict(sorted((kept | {fallback: [*kept.get(fallback, ()), _FALLBACK]}).items()))
+            removed.pop(fallback, None)
+            slimmed.pop(fallback, None)
     return Plan(source, kept, dict(sorted(spared.items())), removed, slimmed, request.slim)
 
 
@@ -134,30 +144,51 @@ def _slimmed(
 ) -> dict[int, int]:
     for pattern in patterns:  # `Slimming` would take a malformed one for one that matches nothing.
         Pattern.parse(pattern)
-    sizes, matched = {}, set[str]()
+    sizes, matched, loses_optimiser = {}, set[str](), False
     for number in numbers:
         slimming = Slimming.of(examine_step(run, number), patterns)
         slimming.check(resources)
         matched |= slimming.matched
+        if any(map(is_optimiser, slimming.files)):
+            loses_optimiser |= (run.steps[number] / TRAINER_STATE).size() is not None
         if slimming.needs_rewriting or slimming.files:
             sizes[number] = slimming.size
     for pattern in (pattern for pattern in patterns if pattern not in matched):
         whole = Slimming.of(examine_step(run, newest), [])
         narrow([whole.checkpoint], Selection(drop=[pattern]))  # Raises, and suggests near names.
+    if loses_optimiser:
+        warn("if Trainer is resumed from a slimmed step, it silently starts a new optimiser")
     return sizes
 
 
-def _check_newest(run: Run, number: int, resources: Resources) -> None:
+def _before_divergence(run: Run, numbers: set[int], resources: Resources) -> int | None:
+    """The step to go back to, if the newest has diverged. Raises if that one is damaged."""
+    *older, newest = sorted(numbers)
+    damage, non_finite = _checked(run, newest, resources)
+    if damage:
+        message = f"the newest step fails validation, so nothing is removed: {damage[0].summary}"
+        hint = "Wait if it is being saved. Otherwise move it out of the run."
+        raise DamageError(message, code=damage[0].code, hint=hint)
+    if not non_finite:
+        return None
+    # What the oldest step has too, such as a mask of infinities, tells no step from another.
+    usual = _checked(run, older[0], resources)[1].keys()
+    new = [path for path in non_finite if path not in usual]
+    path = (new or [*non_finite])[0]
+    warn(f"the newest step may have diverged: {path.quoted()} {non_finite[path]}")
+    for number in reversed(older if new else []):
+        damage, non_finite = _checked(run, number, resources)
+        if not damage and non_finite.keys() <= usual:
+            return number
+    return None
+
+
+def _checked(run: Run, number: int, resources: Resources) -> tuple[list[Finding], dict[Path, str]]:
+    """A step's damage, and what is not finite in each of its arrays."""
     step = run.steps[number]
     (verdict,) = validate([str(step)], Checks(finite=True), resources.executor([step]))
-    for finding in verdict.failures():
-        if finding.code != "non-finite":
-            message = f"the newest step fails validation, so nothing is removed: {finding.summary}"
-            hint = "Wait if it is being saved. Otherwise move it out of the run."
-            raise DamageError(message, code=finding.code, hint=hint)
-    # Masks hold infinities, and so does a best loss before the first evaluation.
+    if damage := [each for each in verdict.failures() if each.code != "non-finite"]:
+        return damage, {}
+    # A scalar does not count: a best loss is infinite before the first evaluation.
     leaves = dict(examine_step(run, number).leaves())
-    for finding in (each for each in verdict.failures() if shape_of(leaves.get(each.path))):
-        message = f"the newest step may have diverged: {finding.path.quoted()} {finding.message}"
-        warn(message)
-        break
+    return [], {x.path: x.message for x in verdict.failures() if shape_of(leaves.get(x.path))}

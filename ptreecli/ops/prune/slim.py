@@ -38,15 +38,19 @@ class Slimming(NamedTuple):
                 narrow([checkpoint], Selection(drop=[pattern]))
                 matched.add(pattern)
         gone = [f"{name}/" for name in beside - _beside(checkpoint)]
+        stamps = folder.files() if folder.size() is None else {}
         files = {
             key: stamp.size
-            for key, stamp in (folder.files() if gone and folder.size() is None else {}).items()
+            for key, stamp in stamps.items()
             if f"{key}/".startswith(tuple(gone)) and not checkpoint.owns(key)
             if is_part_of(checkpoint, key)
         }
         lost = held - _held(checkpoint)
         changed = lost > 0 or _count(checkpoint) != count
-        return Slimming(checkpoint, matched, sorted(files), changed, lost + sum(files.values()))
+        # Compression and metadata make the stored bytes differ from the arrays' own.
+        stored = folder.size() or sum(x.size for key, x in stamps.items() if checkpoint.owns(key))
+        size = stored * lost // max(held, 1) + sum(files.values())
+        return Slimming(checkpoint, matched, sorted(files), changed, size)
 
     def check(self, resources: Resources) -> None:
         """Raise unless the step can be written again with all else that it holds."""
