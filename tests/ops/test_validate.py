@@ -218,3 +218,8 @@ def test_junit_escapes_names(ptree, hostile, native):
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     failure = suite.find("testcase/failure")
     assert failure.get("type") == "non-finite" and "<a>&" in failure.text
+
+
+def test_a_pickled_object_without_arrays_is_named_and_passes_strictly(ptree):
+    step = ORBAX.parent / "field/deepspeed_folder/out/global_step40"
+    assert "not checked: sparse_tensor_module_names" in ptree("validate", step, "--strict").out

@@ -86,19 +86,15 @@ class Validator(NamedTuple):
         for path, leaf in leaves:
             if checks.finite and isinstance(leaf, float | complex) and not cmath.isfinite(leaf):
                 findings.append(non_finite(f"is {leaf}", file, path))
-        unread = [(p, leaf) for p, leaf in leaves if isinstance(leaf, Opaque)]
-        findings += _unchecked([(p, leaf) for p, leaf in unread if leaf is not DAMAGED], file)
+        unread = [(p, x) for p, x in leaves if isinstance(x, Opaque) and x is not DAMAGED]
+        findings += _unchecked([(p, leaf) for p, leaf in unread if leaf.holds_arrays], file)
         if match:
             findings += match.findings(digests if with_content else None)
         notes = list(self._notes(checkpoint, arrays, digested, vouched, with_content))
         left_out = beside.unchecked()
+        left_out += [LeftOut(path.quoted(), f"it is {leaf.description}") for path, leaf in unread]
         notes += [f"also checked: {some(sorted(beside.checked))}"] if beside.checked else []
         notes += [f"not checked: {some(each.name for each in left_out)}"] if left_out else []
-        left_out += [
-            LeftOut(path.quoted(), f"it is {leaf.description}")
-            for path, leaf in unread
-            if leaf is not DAMAGED
-        ]
         return Verdict(str(subject), _each_once(findings), notes, left_out)
 
     def _read(
