@@ -58,3 +58,9 @@ def test_only_stats_imports_numpy(path):
         "main(['inspect', sys.argv[1]], standalone_mode=False); sys.exit('numpy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True, capture_output=True)
+
+
+def test_an_array_without_siblings_takes_one_row(ptree, tmp_path):
+    tree = {"kernel": {"value": np.ones(2)}, "norm": {"bias": np.ones(2), "scale": np.ones(2)}}
+    lines = ptree("inspect", saved(tmp_path / "a.zarr", tree), "--stats").out.splitlines()
+    assert [line.split()[0] for line in lines[-4:]] == ["kernel.value", "norm", "bias", "scale"]

@@ -179,3 +179,19 @@ def test_the_last_steps_are_averaged(ptree, tmp_path):
     assert pt.load(out)["step"] == 4
     for wrong in (["--average", "--last", 5], ["--last", 2], [run, "--average", "--last", 2]):
         ptree("merge", run, *wrong, "-o", tmp_path / "no", status=2)
+
+
+@pytest.mark.parametrize("kind", ["native", "orbax"])
+def test_an_average_does_not_claim_the_metrics_of_a_step(ptree, tmp_path, kind):
+    run, out = tmp_path / "run", tmp_path / "means/1"
+    native_run(run, [2.0, 1.0]) if kind == "native" else runs.orbax_run(run)
+    done = ptree("merge", run, "--average", "--last", 2, "-o", out, "--json").json
+    assert all(each["name"].endswith(("metrics", "data")) for each in done["left_out"])
+    assert any("not measured" in each["reason"] for each in done["left_out"])
+    assert ptree("log", out.parent, "--json").json["steps"][0]["metrics"] == {}
+
+
+def test_the_legend_has_no_scale_where_nothing_moved(ptree, tmp_path):
+    run = native_run(tmp_path / "run", [1.0] * 3, lambda _, tree: tree.update(state(0)))
+    out = ptree("log", run).out
+    assert "· did not move" in out and "░" not in out

@@ -36,6 +36,7 @@ def print_log(log: Log) -> None:
     weights = [entry.weights for entry in entries]
     own = {"norm": [w and w.norm for w in weights], "drift": [w and w.drift for w in weights]}
     own = {name: series for name, series in own.items() if set(series) != {None}}
+    lines.pop("epoch", None)  # It only counts.
     sparked = [*itertools.islice(lines.items(), _MOST_METRICS), *own.items()]
     layers = _layers(entries)
     if entries:
@@ -134,11 +135,14 @@ def _print_charts(
         drawn = stretched(charts.sparkline(charts.thinned(series, room)))
         rows.append([name, drawn, f"{ends[0]} → {ends[-1]}"])
     if layers:
-        moving = [value for series in layers.values() for value in finite(series) if value] or [1.0]
-        high = max(moving)
-        low = max(min(moving), high / _SHADED_RANGE)
-        legend = f"{charts.SHADES[0]} {figure(low, 2)}  {charts.SHADES[-1]} {figure(high, 2)}"
-        rows += [["", "", ""], [_HEAT, "", legend]]
+        moving = [value for series in layers.values() for value in finite(series) if value]
+        high = max(moving, default=1.0)
+        low = max(min(moving, default=high), high / _SHADED_RANGE)
+        legend = [f"{charts.SHADES[0]} {figure(low, 2)}"] if moving else []
+        legend += [f"{charts.SHADES[-1]} {figure(high, 2)}"] if low < high else []
+        if not moving and any(0 in series for series in layers.values()):
+            legend = [f"{charts.STILL} did not move"]
+        rows += [["", "", ""], [_HEAT, "", "  ".join(legend)]]
         for name, series in layers.items():
             rows.append(
                 [name, stretched(charts.shades(charts.thinned(series, room), low, high)), ""]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ptreecli.arrays.summary import Summary
@@ -29,11 +30,15 @@ _COLUMNS = {
 
 
 def print_statistics(checkpoint: Checkpoint, found: Mapping[Path, Summary], *, flat: bool) -> None:
-    """A row for each array, below its parent's path unless `flat`. Blank columns are left out."""
+    """A row for each array, below its parent's path unless `flat` or it is the only one there.
+    Blank columns are left out."""
     rows: list[list[str]] = []
     heading: tuple[Key, ...] = ()
-    for path, leaf in sorted(arrays_of(checkpoint.tree), key=lambda array: natural_key(array[0])):
-        if not flat and path.keys[:-1] != heading and (heading := path.keys[:-1]):
+    arrays = sorted(arrays_of(checkpoint.tree), key=lambda array: natural_key(array[0]))
+    siblings = Counter(path.keys[:-1] for path, _ in arrays)
+    for path, leaf in arrays:
+        parent = () if flat or siblings[path.keys[:-1]] == 1 else path.keys[:-1]
+        if parent != heading and (heading := parent):
             rows.append([path.parent.quoted(), *[""] * (len(_COLUMNS) - 1)])
         name = f"  {quote(path.keys[-1])}" if heading else path.quoted()
         rows.append([name, *_cells(leaf, found[path])])

@@ -9,6 +9,7 @@ from ptreecli.formats.accounting import by_folder
 from ptreecli.formats.checkpoint import Attachment, Checkpoint, Extras
 from ptreecli.formats.companions import Companion
 from ptreecli.lazy.ties import are_equal
+from ptreecli.ops.runs.metrics import METRICS
 from ptreecli.units import MiB
 
 _WORTH_COMPARING = 64 * MiB
@@ -27,6 +28,18 @@ def merged_extras(checkpoints: Sequence[Checkpoint]) -> Extras:
         _merged_files(checkpoints),
         {keys: value for each in extras for keys, value in each.attributes.items()},
         {**extras[0].layout, **({"orbax": handlers} if handlers else {})},
+    )
+
+
+def without_metrics(extras: Extras, checkpoints: Sequence[Checkpoint]) -> Extras:
+    """For new weights, of which nothing has been measured."""
+    givers = [each for each in checkpoints if METRICS in {*each.metadata, *each.attachments}]
+    for each in givers:
+        each.left_out[:] = [lost for lost in each.left_out if lost.name != METRICS]
+        each.left_out.append(LeftOut(METRICS, "they were not measured on the merged weights"))
+    return extras._replace(
+        metadata={name: x for name, x in extras.metadata.items() if name != METRICS},
+        attachments={name: x for name, x in extras.attachments.items() if name != METRICS},
     )
 
 

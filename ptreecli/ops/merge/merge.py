@@ -14,7 +14,7 @@ from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
 from ptreecli.ops.convert.dequantizing import dequantize_inputs
 from ptreecli.ops.convert.tied import named_alike, warn_of_broken_ties
 from ptreecli.ops.merge.adapters import fold_adapters
-from ptreecli.ops.merge.extras import merged_extras
+from ptreecli.ops.merge.extras import merged_extras, without_metrics
 from ptreecli.ops.merge.union import Union, union
 from ptreecli.ops.open import Where, open_all
 from ptreecli.ops.runs.steps import last_steps
@@ -74,6 +74,8 @@ def merge(
         combined = union(inputs, overwrite=how.overwrite)
         warn_of_broken_ties(inputs[0].tree, combined.tree)
     tree, extras, folded = combined.tree, merged_extras(inputs), None
+    if method or how.lora:
+        extras = without_metrics(extras, inputs)
     if how.lora:
         folded, adapters = fold_adapters(tree, extras, how.lora)
         tree, inputs = folded.tree, [*inputs, *adapters]

@@ -18,7 +18,7 @@ from ptreecli.tree.values import number_kind
 
 Metrics = dict[str, float]
 
-TRAINER_STATE = "trainer_state.json"
+METRICS, TRAINER_STATE = "metrics", "trainer_state.json"
 _TRAINER_CLOCKS = re.compile(r"step|total_flos|.*_(runtime|per_second|time)")
 _METRIC_NAME = re.compile(r"(^|[_/])(loss|acc|accuracy|perplexity|ppl|score|metrics?)[0-9]*($|_)")
 _IN_FILE_NAME = re.compile(r"([A-Za-z]\w*)=(-?[0-9]+\.[0-9]+|nan|inf)")
@@ -59,8 +59,8 @@ def metrics_of(checkpoint: Checkpoint) -> Metrics:
         | _in_tree(checkpoint.tree)
         | _of_lightning(checkpoint)
         | _of_trainer(checkpoint)
-        | numbers_in(checkpoint.attachments.get("metrics"))
-        | numbers_in(checkpoint.metadata.get("metrics"))
+        | numbers_in(checkpoint.attachments.get(METRICS))
+        | numbers_in(checkpoint.metadata.get(METRICS))
     )
 
 
@@ -83,7 +83,7 @@ def _in_tree(tree: Any) -> Metrics:
     """Training loops put `loss`, or a dict of `metrics`, beside the model and the optimiser."""
     top, found = open_node(tree), Metrics()
     for key, node in top.children.items() if top else ():
-        if key == "metrics":
+        if key == METRICS:
             found |= numbers_in(node)
         elif _METRIC_NAME.search(str(key)) and not open_node(node):
             found |= numbers_in({key: node})
