@@ -6,11 +6,13 @@ Their parameters are the commands' options. One that can be repeated takes a str
 from __future__ import annotations
 
 import json
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from ptreecli.arrays.const import Const
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.engine.executor import DEFAULT_BUDGET
 from ptreecli.errors import UsageError
@@ -156,7 +158,8 @@ def validate(
 
     Damage is reported, not raised. With `strict`, warnings count against `ok` too.
     """
-    sources = _paths(path)
+    if not (sources := _paths(path)):  # Or a glob that matches nothing would pass for sound.
+        raise UsageError("validate: `path` names no checkpoint")
     selection = Selection(step, subtree, _texts(select), _texts(drop))
     checks = validating.Checks(quick, finite, against, selection)
     executor = Resources(parse_size(max_memory), jobs, client).executor(sources)
@@ -182,4 +185,8 @@ def _dtype(dtype: Any) -> str:
 
 
 def _literal(value: Any) -> str:
+    """As `set` reads it. The text of anything else would pass for a string."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(value, str | numbers.Number | Const):
+        raise UsageError(f"`set` takes numbers and strings, not {value!r:.40}")
     return json.dumps(value) if isinstance(value, str) else str(value)

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 import zarr
 from safetensors.numpy import load_file
 
@@ -28,6 +29,22 @@ def test_convert_edits_on_the_way(source, tmp_path, cast):
 def test_convert_sets_values_by_their_type(source, tmp_path):
     pt.convert(source, tmp_path / "out", set={"step": 0, "name": "3 epochs"}, drop="params")
     assert pt.load(tmp_path / "out") == {"step": 0, "name": "3 epochs"}
+
+
+@pytest.mark.parametrize("value", [None, [1], {"a": 1}])
+def test_convert_sets_nothing_to_the_text_of_an_object(source, tmp_path, value):
+    with pytest.raises(UsageError, match="numbers and strings"):
+        pt.convert(source, tmp_path / "out", set={"name": value})
+
+
+def test_convert_sets_the_number_in_a_tensor(source, tmp_path):
+    pt.convert(source, tmp_path / "out", set={"seen": torch.tensor(5)})
+    assert pt.load(tmp_path / "out")["seen"] == 5
+
+
+def test_no_checkpoints_do_not_pass_for_sound_ones(tmp_path):
+    with pytest.raises(UsageError, match="names no checkpoint"):
+        pt.validate(tmp_path.glob("*.zarr"))
 
 
 def test_reports_are_the_json_of_the_commands(ptree, source, tmp_path):
