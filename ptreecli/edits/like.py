@@ -7,6 +7,7 @@ from typing import Any
 from ptreecli.edits.assign import Typed
 from ptreecli.errors import MismatchError, blaming
 from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.rearrange import with_containers_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.tree.fitting import Fit, check_arrays, unlike
 from ptreecli.tree.nodes import Noted
@@ -30,10 +31,7 @@ def conform(tree: Any, extras: Extras, template: Checkpoint) -> tuple[Any, Extra
         with blaming(path):
             return _conformed(leaf, models[path])
 
-    # Several items are the top-level keys of a tree, so those go with the containers.
-    own, theirs = extras.items, template.extras.items
-    items = own if not theirs or len(own) == len(theirs) == 1 else theirs
-    return map_leaves(adopted, visit), extras._replace(items=items)
+    return map_leaves(adopted, visit), with_containers_of(extras, template.extras)
 
 
 def adopt(tree: Any, like: Any) -> Any:

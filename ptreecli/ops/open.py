@@ -13,7 +13,7 @@ from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import path_of
 from ptreecli.formats.detect.examine import examine, pick_step, run_of
-from ptreecli.formats.subtree import take_subtree
+from ptreecli.formats.rearrange import take_subtree
 from ptreecli.lazy.ties import update_ties
 from ptreecli.ops.runs.steps import StepChoice, resolve_step
 from ptreecli.storage.locate import locate

@@ -7,6 +7,7 @@ the writer puts them back, or else flattens whatever holds only arrays.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from ptreecli.formats.pickles.objects import Call
 from ptreecli.formats.torch.containers import Meter, attributes_of, members_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.tree.paths import ROOT, Key, Path
-from ptreecli.tree.stored import plain
+from ptreecli.tree.stored import leaves, plain
 
 _LAYOUT = "torch"
 
@@ -42,15 +43,40 @@ class Nesting:
         return nesting
 
     def added_to(self, extras: Extras) -> Extras:
+        if not self._dicts:
+            return extras
         stored = {"dicts": self._dicts, "versions": self._versions}
         return extras._replace(layout={**extras.layout, _LAYOUT: stored})
 
     def below(self, root: Path) -> Nesting:
         """That of a subtree. A part of a state dict is one too."""
         nesting = Nesting()
-        nesting._dicts = {"": True} | _below(self._dicts, root)
+        nesting._dicts = {"": True} | _below(self._dicts, root) if self._dicts else {}
         nesting._versions = _below(self._versions, root)
         return nesting
+
+    def moved(self, moves: Iterable[tuple[Path, Path]], tree: Any) -> Nesting:
+        """A dictionary is renamed if it is gone from `tree`, and its leaves now share another
+        prefix: `model.head.weight` to `net.head.weight` renames `model`."""
+        gone = self._dicts.keys() - _node_names(tree) if self._dicts else set()
+        renames: dict[str, set[str]] = {}
+        for source, result in moves if gone else ():
+            old, new = _name(source), _name(result)
+            for name in gone.intersection(_prefixes(old)):
+                if new.endswith(key := old[len(name) :]):
+                    renames.setdefault(name, set()).add(new.removesuffix(key))
+        for name, (new, *others) in renames.items():
+            if not others:
+                self._dicts[new] = self._dicts[name] or self._dicts.get(new, False)
+                self._versions |= {new: self._versions[name]} if name in self._versions else {}
+        return self
+
+    def add(self, other: Nesting, tree: Any) -> None:
+        """Take over the dictionaries of `other` that lie where `tree`, this one's, has nothing."""
+        if self._dicts and (new := other._dicts.keys() - self._dicts.keys()):
+            new -= _node_names(tree)
+            self._dicts |= {name: dots for name, dots in other._dicts.items() if name in new}
+            self._versions |= {name: x for name, x in other._versions.items() if name in new}
 
     def note_dict(self, path: Path, keys: Iterable[Key]) -> None:
         has_dots = any(isinstance(key, str) and "." in key for key in keys)
@@ -108,6 +134,16 @@ class Nesting:
 def _name(path: Path) -> str:
     """The same wherever the keys were split."""
     return "".join([f".{key}" for key in path.keys])
+
+
+def _prefixes(name: str) -> list[str]:
+    """The names of the nodes on the way to this one, from the root's."""
+    return [*itertools.accumulate(name.split(".")[:-1], "{}.{}".format)]
+
+
+def _node_names(tree: Any) -> set[str]:
+    names = [_name(path) for path, _ in leaves(tree)]
+    return {*names, *[prefix for name in names for prefix in _prefixes(name)]}
 
 
 def _below(by_name: Mapping[str, Any], root: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ptreecli.edits.resizing import Pad, Slice
 from ptreecli.edits.tracing import Move, Placed, trace
 from ptreecli.errors import UsageError
 from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.rearrange import after_moves
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import update_ties
@@ -68,7 +69,8 @@ def apply_edits(tree: Any, extras: Extras, edits: Edits) -> Edited:
         outcome = run(edited, [_within_item(step, edited, extras)])
         edited, spared, one_way = outcome.tree, spared + outcome.spared, one_way + outcome.one_way
     moves = trace(tree, edited)
-    edited = update_ties(tree, edited)
+    renamed = ((old[0].path, new.path) for old, new in moves if len(old) == 1 and new)
+    edited, extras = update_ties(tree, edited), after_moves(extras, renamed, edited)
     if leaves(edited, lambda x: not isinstance(x, ArrayLeaf) and has_dtype(x)):
         edited = map_leaves(edited, lambda _, x: as_leaf(x) if has_dtype(x) else x)
     templates = [] if edits.like is None else [open_checkpoint(edits.like)]

@@ -8,6 +8,7 @@ from ptreecli.findings import LeftOut
 from ptreecli.formats.accounting import by_folder
 from ptreecli.formats.checkpoint import Attachment, Checkpoint, Extras
 from ptreecli.formats.companions import Companion
+from ptreecli.formats.rearrange import merged_layout
 from ptreecli.lazy.ties import are_equal
 from ptreecli.ops.runs.metrics import METRICS
 from ptreecli.units import MiB
@@ -20,14 +21,13 @@ def merged_extras(checkpoints: Sequence[Checkpoint]) -> Extras:
     all other companions. Those that lose join their input's `left_out`."""
     extras = [checkpoint.extras for checkpoint in checkpoints]
     several = [name for each in extras if len(each.items) > 1 for name in each.items]
-    handlers = {name: h for each in extras for name, h in each.layout.get("orbax", {}).items()}
     return Extras(
         {name: value for each in extras for name, value in each.metadata.items()},
         _merged_attachments(checkpoints),
         tuple(dict.fromkeys(several)) if len(extras[0].items) > 1 else extras[0].items,
         _merged_files(checkpoints),
         {keys: value for each in extras for keys, value in each.attributes.items()},
-        {**extras[0].layout, **({"orbax": handlers} if handlers else {})},
+        merged_layout(checkpoints),
     )
 
 

@@ -116,6 +116,40 @@ def test_a_subtree_is_a_flat_state_dict(through):
     assert is_tied(loaded)
 
 
+def test_a_state_dict_that_is_renamed_beside_another_stays_one(ptree, tmp_path):
+    state = Net().state_dict()
+    torch.save({"net": state, "ema": Net().state_dict()}, tmp_path / "in.pt")
+    ptree("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--rename", "net=state_dict")
+    assert load(tmp_path / "out.pt").keys() == {"state_dict", "ema"}
+    assert_equal(renamed := load(tmp_path / "out.pt")["state_dict"], state)
+    assert renamed._metadata["model.1"] == {"version": 2}
+
+
+def test_a_state_dict_that_is_moved_to_the_root_stays_flat(ptree, tmp_path):
+    torch.save({"net": (state := Net().state_dict()), "epoch": 3}, tmp_path / "in.pt")
+    ptree("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--rename", "net=")
+    assert load(tmp_path / "out.pt").keys() == {*state, "epoch"}
+
+
+def test_a_state_dict_that_a_merge_adds_stays_one(ptree, tmp_path):
+    saved = {"net": Net().state_dict(), "ema": Net().state_dict()}
+    for name, state in saved.items():
+        torch.save({name: state}, tmp_path / f"{name}.pt")
+    ptree("merge", tmp_path / "net.pt", tmp_path / "ema.pt", "-o", tmp_path / "out.pt")
+    merged = load(tmp_path / "out.pt")
+    assert {name: each.keys() for name, each in merged.items()} == {
+        n: s.keys() for n, s in saved.items()
+    }
+
+
+def test_like_brings_back_the_nesting_that_safetensors_lost(ptree, tmp_path):
+    saved = {"net": Net().state_dict(), "ema": Net().state_dict()}
+    torch.save(saved, template := tmp_path / "in.pt")
+    ptree("convert", template, flat := tmp_path / "flat.safetensors")
+    ptree("convert", flat, tmp_path / "out.pt", "--like", template)
+    assert_equal(load(tmp_path / "out.pt"), saved)
+
+
 def test_a_renamed_state_dict_stays_one(through):
     state = {"state_dict": (weights := Net().state_dict()), "epoch": 1}
     loaded = through(state, "out.pt", options=["--rename", "state_dict=net"])

@@ -1,11 +1,16 @@
-"""Makes a part of a checkpoint its root. What the formats keep beside the tree must follow."""
+"""Keeps what the formats note beside a tree true when its leaves move: in a subtree, an edit or a
+merge."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ptreecli.errors import UsageError
 from ptreecli.formats.accounting import by_folder
 from ptreecli.formats.checkpoint import Checkpoint, Extras
 from ptreecli.formats.models.layout import component, recorded_names
+from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 
@@ -24,7 +29,28 @@ def take_subtree(checkpoint: Checkpoint, text: str) -> None:
         extras = component(extras, folder)
         checkpoint.whole_tree = surgery.subtree(checkpoint.whole_tree, Path(folder))
     checkpoint.left_out += by_folder(dict.fromkeys(sorted(outside), "outside the subtree"))
-    checkpoint.extras = _nesting_below(_attributes_below(extras, root), root)
+    checkpoint.extras = Nesting.of(extras).below(root).added_to(_attributes_below(extras, root))
+
+
+def after_moves(extras: Extras, moves: Iterable[tuple[Path, Path]], tree: Any) -> Extras:
+    """Edits have moved leaves from the first path to the second, which gave `tree`."""
+    return Nesting.of(extras).moved(moves, tree).added_to(extras)
+
+
+def with_containers_of(extras: Extras, template: Extras) -> Extras:
+    # Several items are the top-level keys of a tree, so those go with the containers.
+    own, theirs = extras.items, template.items
+    items = own if not theirs or len(own) == len(theirs) == 1 else theirs
+    return Nesting.of(template).added_to(extras._replace(items=items))
+
+
+def merged_layout(checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any]:
+    """The first input's, and the others' for the parts that they add."""
+    first, nesting = checkpoints[0].extras, Nesting.of(checkpoints[0].extras)
+    for each in checkpoints[1:]:
+        nesting.add(Nesting.of(each.extras), checkpoints[0].tree)
+    handlers = {n: h for c in checkpoints for n, h in c.extras.layout.get("orbax", {}).items()}
+    return {**nesting.added_to(first).layout, **({"orbax": handlers} if handlers else {})}
 
 
 def _without_orbax_step(extras: Extras) -> tuple[Extras, list[str]]:
@@ -39,11 +65,3 @@ def _attributes_below(extras: Extras, root: Path) -> Extras:
     start, depth = tuple(map(str, root.keys)), len(root)
     below = {k[depth:]: each for k, each in extras.attributes.items() if k[:depth] == start}
     return extras._replace(attributes=below)
-
-
-def _nesting_below(extras: Extras, root: Path) -> Extras:
-    if "torch" not in extras.layout:
-        return extras
-    from ptreecli.formats.torch.nesting import Nesting
-
-    return Nesting.of(extras).below(root).added_to(extras)
