@@ -4,7 +4,7 @@ That needs no framework, and cannot get in the way of the collectives of a train
 leads. It writes in `out`, the others in `in`, and every name starts with a token that is new for
 each attempt, so that nothing an earlier one left is ever believed:
 
-    TOKEN.RANK.beat    rewritten while the process lives
+    TOKEN.RANK.beat    its heartbeat, rewritten while the process lives
     TOKEN.RANK.N       its message in round N
     TOKEN.RANK.left    it writes no more; this holds its error, if it has one
 """
@@ -42,7 +42,7 @@ class Membership(NamedTuple):
 
     process: Process | None  # None until the arrays or the framework tell.
     timeout: float
-    leaders: set[str]  # That of its last save, if that succeeded.
+    leaders: set[str]  # The leader of its last save, if that succeeded.
 
     @staticmethod
     def of(process: Any, timeout: float) -> Membership:
@@ -92,12 +92,12 @@ class Group:
         self._leaders.clear()
         try:
             if self.leads:
-                self._call()
+                self._open_save()
             else:
-                self._answer(leaders)
+                self._find_leader(leaders)
             with self.leaving():
                 nonce = uuid.uuid4().hex
-                if nonce not in self.agree([nonce, self.count], self._roll):
+                if nonce not in self.agree([nonce, self.count], self._check_counts):
                     message = f"another process has taken part as process {self.rank}"
                     raise UsageError(message, file=self._target)
                 yield
@@ -136,21 +136,21 @@ class Group:
         return json.loads(self._post(str(self._round), value))[0]
 
     def check(self) -> None:
-        """Raise if the save is off. Cheap enough to call for every chunk, from any thread."""
+        """Raise if the save has failed. Cheap enough to call for every chunk, from any thread."""
         with self._looking:
             if time.monotonic() - self._looked > self._pause:
                 self._look()
-                self._raise_if_off(self._peers)
+                self._raise_if_failed(self._peers)
 
-    def _call(self) -> None:
+    def _open_save(self) -> None:
         self._staging.claim()
-        for name in self._outbox.store.scan(self._outbox.key):  # Calls off a dead leader's save.
+        for name in self._outbox.store.scan(self._outbox.key):  # Cancels a dead leader's save.
             self._outbox.store.delete((self._outbox / name).key)
         self.token = f"{_THIS_PROGRAM}-{os.getpid()}-{uuid.uuid4().hex}"
-        self._beat()
+        self._start_heartbeat()
 
-    def _answer(self, leaders: set[str]) -> None:
-        """Find a call that is still open. Its leader may be dead, and then a new call follows."""
+    def _find_leader(self, leaders: set[str]) -> None:
+        """Wait for an open save. If its leader is dead, another will open a new one."""
         deadline = time.monotonic() + self._timeout
         for _ in self._polls():
             self._look()
@@ -160,21 +160,21 @@ class Group:
                 if token == self.token and self._heard[0][0] != self._stamp(0, "beat"):
                     if leaders - {self._leader}:  # Its shards must not get into a new job's save.
                         raise StorageError("process 0 has been restarted", file=self._target)
-                    self._beat()
+                    self._start_heartbeat()
                     return
                 self.token = token
                 self._heard[0] = self._stamp(0, "beat"), time.monotonic()
             if time.monotonic() > deadline:
                 raise self._silence([0], "has not come")
 
-    def _roll(self, answers: list[Any]) -> list[str]:
+    def _check_counts(self, answers: list[Any]) -> list[str]:
         for rank, (_, count) in enumerate(answers):
             if count != self.count:
                 message = f"process 0 counts {self.count} processes, and process {rank} {count}"
                 raise UsageError(message, file=self._target)
         return [nonce for nonce, _ in answers]
 
-    def _beat(self) -> None:
+    def _start_heartbeat(self) -> None:
         done, interval = threading.Event(), min(self._timeout / 4, _LONGEST_BEAT)
 
         def beat() -> None:
@@ -225,10 +225,10 @@ class Group:
             found |= self._read(self._peers - found.keys(), name)
             if not (waiting := self._peers - found.keys()):
                 break
-            self._raise_if_off(waiting)
+            self._raise_if_failed(waiting)
         return found
 
-    def _raise_if_off(self, ranks: Collection[int]) -> None:
+    def _raise_if_failed(self, ranks: Collection[int]) -> None:
         for rank, error in self._read(self._peers, "left").items():
             raise _from_json(error, rank)
         if not self.leads and not self._heard_from():

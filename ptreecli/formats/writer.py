@@ -30,7 +30,7 @@ class Writer(ABC):
     home: str | None = None
     """The companions of this home are written beside the tree as files, if it is a folder."""
     weights_suffix: str | None = None
-    """Of its files, if it writes model folders."""
+    """The suffix of the weight files, if it writes model folders."""
     holds_metadata = True
     """It has room for the metadata and the attachments."""
     holds_everything = False
@@ -42,7 +42,7 @@ class Writer(ABC):
 
     @classmethod
     def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
-        """Or else one file."""
+        """Whether the output is a folder, and not one file."""
         return True
 
     @classmethod

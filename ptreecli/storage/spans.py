@@ -1,4 +1,4 @@
-"""Spans in other guises: as a file, and several as one."""
+"""A span as a file, and several spans as one source."""
 
 from __future__ import annotations
 

@@ -130,7 +130,7 @@ class Member:
         return Span(self, 0, self.size())
 
     def open(self) -> Reader:
-        return _Inflater(self) if self.is_compressed else _Summer(self)
+        return _Inflater(self) if self.is_compressed else _CrcReader(self)
 
     def read_once(self, offset: int, buffer: memoryview) -> None:
         if self.is_compressed:
@@ -202,7 +202,7 @@ class Member:
         return error
 
 
-class _Summer:
+class _CrcReader:
     def __init__(self, member: Member) -> None:
         self._member, self._stored = member, member.locate()
         self._reader = self._stored.source.open()
@@ -216,7 +216,7 @@ class _Summer:
 
 
 class _Inflater:
-    """To go back, it starts again."""
+    """Reads a compressed member. To go back, it starts again."""
 
     def __init__(self, member: Member) -> None:
         import gzip

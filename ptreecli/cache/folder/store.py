@@ -170,7 +170,7 @@ def most_accurate_tape(graph: Graph, root: str) -> Tape:
 
 
 def _look_up(topology: Topology, path: str) -> Program | TapeError | None:
-    """The entry's program; or why it is neither usable nor ours to replace; or None for a miss."""
+    """The entry's program. None for a miss, and the error for an entry that must be left alone."""
     try:
         file = read_tape(path)
         if file.header.revision != 3:  # phasic reads no other

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ptreecli.cache.graphs.discrete import with_time_doubts
 from ptreecli.cache.graphs.graph import Doubts, Graph, Time
 from ptreecli.cache.graphs.live import LiveGraph, fields_of
-from ptreecli.cache.graphs.signs import with_signs
 from ptreecli.cache.graphs.topology import Topology
 from ptreecli.cache.jit import Array
 from ptreecli.cache.location import FilePath
@@ -113,7 +113,7 @@ def _parse(fields: Mapping[str, Any], discrete: bool | None, file: str | None) -
     elif not _is_in_creation_order(fields, vertices):
         doubts = Doubts("'vertex_indices' shows that phasic numbers the vertices differently")
     if is_plain:
-        doubts = with_signs(doubts, time, topology, states, is_parameterised)
+        doubts = with_time_doubts(doubts, time, topology, states, is_parameterised)
     return Graph(
         topology,
         states=states.astype(np.int32),

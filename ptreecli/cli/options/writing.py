@@ -39,7 +39,7 @@ writing_options = bundle(
     ),
     click.option("--chunk-size", type=size, metavar="SIZE", help="Cut new chunks of this size."),
     click.option(
-        "--max-shard-size", type=size, metavar="SIZE", help="Split safetensors into such files."
+        "--max-shard-size", type=size, metavar="SIZE", help="Split the weights into such files."
     ),
     click.option(
         "--config",

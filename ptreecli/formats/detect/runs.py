@@ -91,7 +91,7 @@ def _word(name: str) -> str | None:
 def _unnumbered(
     probe: Probe, steps: dict[int, Location], prefix: str, suffix: str
 ) -> list[Location]:
-    """Those that are of the steps' kind, and no links to a step."""
+    """The checkpoints beside the steps, such as `last.ckpt`, unless they are links to a step."""
     are_files = any(step.name in probe.files for step in steps.values())
     found = [
         probe.location / name
@@ -105,6 +105,6 @@ def _unnumbered(
 
 
 def _opens(folder: Location) -> object:
-    """`final_model` does, and `final_plots` does not."""
+    """Whether it is a checkpoint, as `final_model` is and `final_plots` is not."""
     probe = Probe.of(folder)
     return probe and (recognise(probe, certain=True) or recognise(probe, certain=False))

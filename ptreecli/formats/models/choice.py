@@ -16,7 +16,7 @@ _DEEPSPEED_PART = "model_states.pt"
 
 
 def is_model_folder(probe: Probe) -> bool:
-    """Even if it holds the steps of a run too."""
+    """Whether it surely is one, even if it holds the steps of a run too."""
     found = weights_among(probe.files)
     return any(each.is_surely_model for each in found) or probe.holds(*PIPELINE_INDEXES)
 

@@ -52,7 +52,7 @@ def is_optimiser(key: str) -> bool:
 
 
 def is_from_model_folder(checkpoint: Checkpoint) -> bool:
-    """No other kind of checkpoint takes a config in its folder for its own."""
+    """Only for a model folder is `config.json` a companion."""
     return checkpoint.home_of(CONFIG) == HOME
 
 

@@ -45,7 +45,7 @@ class Files(NamedTuple):
 
 
 def recorded_names(extras: Extras) -> dict[str, str]:
-    """By folder. A native checkpoint stores these, so they are not to be trusted."""
+    """What the weights in each folder are called. It may come from a file, so it is checked."""
     layout = extras.layout.get(HOME)
     pairs = layout.items() if isinstance(layout, dict) else ()
     return {folder: name for folder, name in pairs if isinstance(name, str) and "/" not in name}
@@ -80,7 +80,7 @@ def _usual_name(folder: str, extras: Extras) -> str:
 
 
 def component(extras: Extras, folder: str) -> Extras:
-    """Those of a pipeline, for one of its components as a model folder by itself."""
+    """A pipeline's extras, cut down to one component as a model folder by itself."""
     inner = f"{folder}/"
     files = {key[len(inner) :]: file for key, file in extras.files.items() if key.startswith(inner)}
     return with_names(extras._replace(files=files), {"": recorded_names(extras)[folder]})
@@ -104,13 +104,13 @@ def plan_files(model: Model, extras: Extras, suffix: str, max_shard_size: int | 
 
 
 def _loads_shards(model: Model, extras: Extras) -> bool:
-    """PEFT does not, nor do the modules that are sentence-transformers' own."""
+    """Whether its loader reads shards. PEFT and sentence-transformers' own modules do not."""
     if model.folder and MODULES in extras.files:
         return "model_type" in (read_config(extras, model.key(CONFIG)) or ())
     return names.split_variant(model.name)[0] != names.ADAPTER
 
 
-def stored_size(leaf: ArrayLeaf) -> int:
+def packed_size(leaf: ArrayLeaf) -> int:
     return leaf.size * leaf.element.bits // 8
 
 
@@ -121,9 +121,9 @@ def split(named: Named, most: int | None) -> list[Named]:
     shards: list[dict[str, tuple[Path, ArrayLeaf]]] = [{}]
     size = 0
     for name, (path, leaf) in sorted(named.items(), key=lambda item: natural_key(item[1][0])):
-        if shards[-1] and size + stored_size(leaf) > most:
+        if shards[-1] and size + packed_size(leaf) > most:
             shards.append({})
             size = 0
         shards[-1][name] = path, leaf
-        size += stored_size(leaf)
+        size += packed_size(leaf)
     return [*shards]

@@ -74,7 +74,7 @@ class Weights(NamedTuple):
 
     @property
     def is_surely_model(self) -> bool:
-        """Whether it does so even beside the steps of a run."""
+        """Whether it stands for its folder even beside the steps of a run."""
         usual = ("model.safetensors", "pytorch_model.bin")
         return self.is_standard or bool(self.index_file) or (self.single or "").endswith(usual)
 
@@ -136,7 +136,7 @@ def split_variant(name: str) -> tuple[str, str]:
     return (stem, dot + variant) if stem in dict(_LOADED) else (name, "")
 
 
-def are_rivals(name: str, other: str) -> bool:
+def replace_each_other(name: str, other: str) -> bool:
     """Whether weights of these names take each other's place in a folder. A variant lies beside
     its model, and so does an adapter."""
     (stem, variant), (other_stem, other_variant) = split_variant(name), split_variant(other)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptreecli.formats.models.config import HOME
-from ptreecli.formats.models.layout import Files, stored_size
+from ptreecli.formats.models.layout import Files, packed_size
 from ptreecli.formats.writer import Writer
 from ptreecli.storage.destination import Destination
 
@@ -24,7 +24,7 @@ class ModelWriter(Writer):
         if files.index_file is None:
             return
         shards = files.shards
-        total = sum(stored_size(leaf) for each in shards.values() for _, leaf in each.values())
+        total = sum(packed_size(leaf) for each in shards.values() for _, leaf in each.values())
         weight_map = {name: posixpath.basename(key) for key in shards for name in shards[key]}
         index = {"metadata": {"total_size": total, **metadata}, "weight_map": weight_map}
         self._indexes[files.index_file] = json.dumps(index, indent=2).encode()

@@ -16,7 +16,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing
 from ptreecli.formats.pickles.machine import PickleFile, unpickle
-from ptreecli.formats.pickles.objects import Reach
+from ptreecli.formats.pickles.objects import ArrayFinder
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.strided import fortran_strides, strided_array
 from ptreecli.limits import check_limit, checked_shape
@@ -94,7 +94,7 @@ def _pickled(data: Span, shape: Shape, file: Location) -> Opaque:
     if shape or data.length > _LARGEST_CONFIG:
         return Opaque(f"pickled Python objects of shape {shape}")
     with PickleFile(data) as stream, parsing(file, "pickle"):
-        holds_arrays = Reach().finds_array(unpickle(stream).value)
+        holds_arrays = ArrayFinder().found_in(unpickle(stream).value)
     return Opaque("a pickled Python object", holds_arrays)
 
 

@@ -10,7 +10,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import parsing, read_object
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.orbax import files
-from ptreecli.formats.orbax.shardings import spelled
+from ptreecli.formats.orbax.shardings import sharding_text
 from ptreecli.storage.parallel import ask_each
 
 
@@ -41,7 +41,7 @@ def read_shardings(checkpoint: Checkpoint, probe: Probe) -> dict[str, str]:
         with parsing(file):
             records = {_decoded(name): text for name, text in read_object(file).items()}
             for text in set(records.values()):
-                spelled(text, 0)
+                sharding_text(text, 0)
     except DamageError as error:
         checkpoint.findings.append(Finding.of(error))  # The data reads right without it.
         return {}

@@ -70,7 +70,7 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
         if _handles(str(handlers[name]), *_TREE_HANDLERS):
             trees[name] = None
         else:
-            _do_without(checkpoint, name, _missing_item(probe, name))
+            _skip_item(checkpoint, name, _missing_item(probe, name))
     for name, item in items.items():
         if item is None or name.startswith("."):
             continue
@@ -100,7 +100,7 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
             checkpoint.tree[name], owners[name] = reader.read(), reader.owns
         except DamageError as error:
             if handlers and name not in handlers:
-                _do_without(checkpoint, name, error)
+                _skip_item(checkpoint, name, error)
             else:
                 checkpoint.tree[name] = DAMAGED
                 checkpoint.item_faults.append(error)
@@ -128,14 +128,14 @@ def _missing_item(step: Probe, name: str) -> DamageError:
     return DamageError(message, code="missing-item", file=step.location, hint=hint)
 
 
-def _do_without(checkpoint: Checkpoint, name: str, error: DamageError) -> None:
-    """For an item that is no part of the tree. Orbax loads the others without it, too."""
+def _skip_item(checkpoint: Checkpoint, name: str, error: DamageError) -> None:
+    """Report an item that is lost but is no tree. Orbax also loads the others without it."""
     checkpoint.findings.append(Finding.of(error))
     checkpoint.left_out.append(LeftOut(name, "this item is missing or damaged"))
 
 
 def _is_tree(probe: Probe) -> bool:
-    """Also one that has lost the file with its structure."""
+    """Whether the folder is a tree, even one that has lost the file with its structure."""
     return probe.holds(*_TREE_FILES) or files.has_tree_parts(probe.files, probe.folders)
 
 
@@ -144,7 +144,7 @@ def _handles(handler: str | None, *words: str) -> bool:
 
 
 def _json_file(item: Probe, *, is_json: bool = False) -> str | None:
-    """If its handler says that the item `is_json`, other files may lie beside that one."""
+    """A JSON item's document. It must be the only file, unless the handler says `is_json`."""
     if is_json and item.holds(*files.JSON_ITEM_FILES):
         return next(filter(item.holds, files.JSON_ITEM_FILES))
     names = item.files - {files.COMMIT_MARKER, files.STEP_METADATA}

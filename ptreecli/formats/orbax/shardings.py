@@ -12,7 +12,7 @@ _REPLICATED = "replicated"
 
 
 @functools.lru_cache(maxsize=256)  # A model has few distinct ones.
-def spelled(record: str, rank: int) -> str | None:
+def sharding_text(record: str, rank: int) -> str | None:
     """As `mesh` and `shard` spell it, for example `-,model on data=2,model=4`."""
     document = json.loads(record)
     if document["sharding_type"] != "NamedSharding":
@@ -29,7 +29,7 @@ def record_of(leaf: ArrayLeaf) -> str | None:
     """The source's own record, which also has the order of the devices, unless the leaf has been
     given another sharding since."""
     record, sharding = leaf.records.get("orbax"), leaf.notes.get("sharding")
-    if sharding is None or (record and spelled(record, leaf.ndim) == sharding):
+    if sharding is None or (record and sharding_text(record, leaf.ndim) == sharding):
         return record
     rule, _, mesh = sharding.partition(" on ")
     axes = [axis.rpartition("=") for axis in mesh.split(",")]

@@ -15,7 +15,7 @@ from ptreecli.formats.common.documents import malformed, parsing, read_object
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.orbax import files
 from ptreecli.formats.orbax.notes import read_key_types, read_shardings
-from ptreecli.formats.orbax.shardings import spelled
+from ptreecli.formats.orbax.shardings import sharding_text
 from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.formats.zarr.files import folders_of, owner_of, stray_chunks
 from ptreecli.formats.zarr.layout import V2_METADATA, V3_METADATA, read_layout
@@ -29,7 +29,7 @@ from ptreecli.tree.paths import MAX_DEPTH, Key, Path, listing
 from ptreecli.tree.stored import from_names, leaves, plain
 
 _ARRAY_TYPES = ("np.ndarray", "jax.Array", "scalar")
-_HOLLOW: dict[str, Callable[[], Any]] = {
+_EMPTY: dict[str, Callable[[], Any]] = {
     "None": lambda: None,
     "NamedTuple": lambda: None,
     "Dict": dict,
@@ -64,11 +64,11 @@ class TreeReader:
         self._checkpoint, self._probe, self._prefix = checkpoint, probe, prefix
         self._folder = probe.location
         self._metadata: dict[str, Any] = {}
-        self._is_bare = not probe.holds(files.TREE_METADATA, files.MSGPACK) and (
+        self._has_names_only = not probe.holds(files.TREE_METADATA, files.MSGPACK) and (
             files.is_merged_database(probe.files, probe.folders)
         )
         self._is_typed = probe.holds(files.TREE_METADATA) or not (
-            probe.holds(files.MSGPACK) or self._is_bare
+            probe.holds(files.MSGPACK) or self._has_names_only
         )
         if self._is_typed:
             self._metadata = read_object(self._folder / files.TREE_METADATA, MAX_MANIFEST_BYTES)
@@ -82,7 +82,7 @@ class TreeReader:
         return self._metadata.get("custom_metadata")
 
     def read(self) -> Any:
-        if self._is_bare:
+        if self._has_names_only:
             entries = self._named_entries()
         else:
             entries = self._typed_entries() if self._is_typed else self._msgpack_entries()
@@ -97,14 +97,14 @@ class TreeReader:
         notes_are_sound = len(self._checkpoint.faults) == faults
         if self._is_database and (self._arrays or self._probe.holds(ocdbt.MANIFEST)):
             self._store = ocdbt.mount(self._folder)
-        present = self._survey()
+        present = self._list_store()
         values = iter(ask_each(self._store, self._resolve, stored))
         entries = [(p, next(values) if isinstance(leaf, _Stored) else leaf) for p, leaf in entries]
         if notes_are_sound:
             self._warn_of_lost_key_types(entries, described)
         self._checkpoint.add_audit(lambda: self._audit(entries, stored, present))
         with parsing(self._folder / files.TREE_METADATA):
-            if self._is_bare:
+            if self._has_names_only:
                 return from_names({str(path): leaf for path, leaf in entries})
             return _nest(entries, 0)
 
@@ -144,8 +144,8 @@ class TreeReader:
 
     def _typed_leaf(self, path: Path, value: dict[str, Any]) -> Any:
         kind = value["value_type"]
-        if kind in _HOLLOW:
-            return _HOLLOW[kind]()
+        if kind in _EMPTY:
+            return _EMPTY[kind]()
         if value["skip_deserialize"]:
             return self._inline_values[tuple(map(str, path.keys))]
         if kind in _ARRAY_TYPES or kind == "string":
@@ -183,7 +183,7 @@ class TreeReader:
                 )
                 self._checkpoint.faults.append(fault)
 
-    def _survey(self) -> Collection[str]:
+    def _list_store(self) -> Collection[str]:
         """The keys in the store. Adds up their bytes, and finds arrays that the tree lacks."""
         checkpoint, present = self._checkpoint, self._store.files()
         size = sum(stamp.size for stamp in present.values())
@@ -253,7 +253,7 @@ class TreeReader:
                 array.notes = {"prng_impl": key_type}
             if record := self._shardings.get(leaf.name):
                 array.records = {"orbax": record}
-                if sharding := spelled(record, array.ndim):
+                if sharding := sharding_text(record, array.ndim):
                     array.notes = array.notes | {"sharding": sharding}
             return array
         if array.shape:

@@ -51,7 +51,7 @@ class Call:
         return list(zip(self.items[::2], self.items[1::2], strict=True))
 
 
-class Reach:
+class ArrayFinder:
     """Tells whether a tensor or a numpy array can be reached from a value. However many values it
     is asked about, it looks at each part once."""
 
@@ -63,7 +63,7 @@ class Reach:
         """These are read elsewhere, so a way to them or through them does not count."""
         self._finds.update((id(value), False) for value in values)
 
-    def finds_array(self, value: Any) -> bool:
+    def found_in(self, value: Any) -> bool:
         finds = self._finds
         if id(value) in finds:
             return finds[id(value)]

@@ -11,7 +11,7 @@ from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common import flat
 from ptreecli.formats.common import manifest as description
 from ptreecli.formats.common.plain_bytes import file_steps
-from ptreecli.formats.models.layout import Files, Named, models_in, plan_files, split, stored_size
+from ptreecli.formats.models.layout import Files, Named, models_in, packed_size, plan_files, split
 from ptreecli.formats.models.names import SAFETENSORS
 from ptreecli.formats.models.writer import ModelWriter
 from ptreecli.formats.safetensors import header
@@ -80,7 +80,7 @@ def _file_steps(
     end = 0
     for name in names:
         leaf = named[name][1]
-        offsets = [end, end := end + stored_size(leaf)]
+        offsets = [end, end := end + packed_size(leaf)]
         code = header.CODES[leaf.element]
         entries[name] = {"dtype": code, "shape": list(leaf.shape), "data_offsets": offsets}
     head = header.encode(entries, file or options.name)

@@ -35,7 +35,7 @@ class Meter:
 
 
 def is_dict(value: Any) -> bool:
-    """A subclass is known by its items: a pickle does not say what a class derives from."""
+    """Whatever has items counts, since a pickle does not say what a class derives from."""
     return isinstance(value, Call) and (value.name in _DICTS or bool(value.items))
 
 
@@ -57,7 +57,7 @@ def members_of(value: Any, meter: Meter) -> dict[Key, Any] | None:
 
 
 def attributes_of(state: Any, meter: Meter) -> dict[Key, Any] | None:
-    """None if the object has a state of its own making. One with slots has two dictionaries."""
+    """An object's attributes, from its `__dict__` and its slots. None for a custom state."""
     parts = state if isinstance(state, tuple) and len(state) == 2 else [state]
     attributes: dict[Key, Any] = {}
     for part in parts:
@@ -76,7 +76,7 @@ class Module(NamedTuple):
 
 
 def module_of(call: Call, meter: Meter) -> Module | None:
-    """A module is known by its attributes. A child that is not stays whole, in the state dict."""
+    """None unless it has the attributes of a module. A child without them is kept whole."""
     found = Module({}, {}, [])
     pending: list[tuple[str, Any]] = [("", call)]
     while pending:

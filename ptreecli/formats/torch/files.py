@@ -23,7 +23,7 @@ _COUNT_BYTES = 8
 
 
 class Saved(NamedTuple):
-    """`value` is as `unpickle` gives it. `unread` shrinks as tensors are made."""
+    """One file: what `unpickle` gave, its tensors, and the members that no tensor has used yet."""
 
     value: Any
     tensors: Tensors

@@ -23,7 +23,7 @@ _LAYOUT = "torch"
 
 
 class StateDict(dict[Key, Any]):
-    """`versions` is its `_metadata`, by which each module tells old saves from new ones."""
+    """`versions` is PyTorch's `_metadata`, by which each module tells old saves from new ones."""
 
     versions: Mapping[str, Any] = {}
 
@@ -49,7 +49,7 @@ class Nesting:
         return extras._replace(layout={**extras.layout, _LAYOUT: stored})
 
     def below(self, root: Path) -> Nesting:
-        """That of a subtree. A part of a state dict is one too."""
+        """The nesting of a subtree. A part of a state dict stays flat."""
         nesting = Nesting()
         nesting._dicts = {"": True} | _below(self._dicts, root) if self._dicts else {}
         nesting._versions = _below(self._versions, root)
@@ -132,7 +132,7 @@ class Nesting:
 
 
 def _name(path: Path) -> str:
-    """The same wherever the keys were split."""
+    """A dotted name, which is the same for the keys `a`, `b` and for the key `a.b`."""
     return "".join([f".{key}" for key in path.keys])
 
 

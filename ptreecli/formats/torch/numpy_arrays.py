@@ -15,8 +15,8 @@ from ptreecli.limits import checked_shape
 from ptreecli.storage.store import InMemory, Location
 
 
-class Inline:
-    """Data that is shared in the pickle is shared in memory."""
+class InlineData:
+    """Decodes each text once, so that data which the pickle shares is shared in memory too."""
 
     def __init__(self, file: Location) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Spells a tree as the pickle in a `torch.save` file, with only what `weights_only=True` allows."""
+"""Encodes a tree as the pickle of `torch.save`, with only what `weights_only=True` allows."""
 
 from __future__ import annotations
 
@@ -33,35 +33,35 @@ def check_array(leaf: ArrayLeaf) -> None:
 
 def pickled(value: Any, key_of: Callable[[ArrayLeaf], str]) -> bytes:
     """`key_of` names the storage of each array."""
-    return b"".join([pickle.PROTO, b"\2", *_Pickler(key_of).spelled(value), pickle.STOP])
+    return b"".join([pickle.PROTO, b"\2", *_Pickler(key_of).encode(value), pickle.STOP])
 
 
 class _Pickler:
-    """Python's own would import each class that it names."""
+    """Python's own pickler would import PyTorch, to check each class that it names."""
 
     def __init__(self, key_of: Callable[[ArrayLeaf], str]) -> None:
         self._key_of = key_of
         self._places: dict[str, bytes] = {}  # Of names in the memo.
 
-    def spelled(self, value: Any) -> Iterator[bytes]:
+    def encode(self, value: Any) -> Iterator[bytes]:
         if isinstance(value, ArrayLeaf):
             yield self._tensor(value)
         elif isinstance(value, dict):
             versions = value.versions if isinstance(value, StateDict) else {}
             yield (self._ordered_dict() if versions else pickle.EMPTY_DICT) + pickle.MARK
             for each in itertools.chain.from_iterable(value.items()):
-                yield from self.spelled(each)
+                yield from self.encode(each)
             yield pickle.SETITEMS
             if versions:
-                yield from self.spelled({"_metadata": versions})
+                yield from self.encode({"_metadata": versions})
                 yield pickle.BUILD
         elif isinstance(value, list | tuple):
             is_list = isinstance(value, list)
             yield pickle.EMPTY_LIST * is_list + pickle.MARK
             for each in value:
-                yield from self.spelled(each)
+                yield from self.encode(each)
             yield pickle.APPENDS if is_list else pickle.TUPLE
-        elif isinstance(value, bytes):  # Python spells empty bytes with a call that is not allowed.
+        elif isinstance(value, bytes):  # For empty bytes, Python uses a call that is not allowed.
             yield self._name("_codecs.encode") + _plain((value.decode("latin-1"), "latin1"))
             yield pickle.REDUCE
         else:
@@ -94,8 +94,8 @@ class _Pickler:
         if name in self._places:
             return pickle.BINGET + self._places[name]
         self._places[name] = bytes([_FIRST_PLACE + len(self._places)])
-        spelling = "{0}\n{2}\n".format(*name.rpartition(".")).encode()
-        return pickle.GLOBAL + spelling + pickle.BINPUT + self._places[name]
+        line = "{0}\n{2}\n".format(*name.rpartition(".")).encode()
+        return pickle.GLOBAL + line + pickle.BINPUT + self._places[name]
 
 
 def _plain(value: Any) -> bytes:

@@ -29,7 +29,7 @@ def families(folder: Probe) -> list[list[str]]:
 
 
 def model_family(folder: Probe) -> list[str]:
-    """Trainers save the optimiser's shards beside the model's."""
+    """The model's files, since trainers save the optimiser's shards beside them."""
     found = families(folder)
     models = [family for family in found if family[0].startswith("model")] or found
     if len(models) > 1:

@@ -22,7 +22,7 @@ def holds_rank_files(probe: Probe) -> bool:
 
 
 def is_exported(probe: Probe) -> bool:
-    """Consolidating the files of the ranks gives a model, which supersedes them."""
+    """Whether it is each rank's safetensors from a DCP export, and not yet consolidated."""
     names = probe.files if probe.head is None else [probe.location.name]
     is_model = probe.holds("model.safetensors", "model.safetensors.index.json")
     return not is_model and any(map(EXPORTED_FILE.fullmatch, names))

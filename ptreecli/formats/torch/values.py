@@ -10,11 +10,11 @@ from ptreecli.errors import FormatError
 from ptreecli.findings import LeftOut
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.documents import parsing
-from ptreecli.formats.pickles.objects import Call, Name, Reach
+from ptreecli.formats.pickles.objects import ArrayFinder, Call, Name
 from ptreecli.formats.torch.containers import Meter, attributes_of, is_dict, members_of, module_of
 from ptreecli.formats.torch.dtensors import LocalShard, local_shard
 from ptreecli.formats.torch.nesting import Nesting
-from ptreecli.formats.torch.numpy_arrays import Inline
+from ptreecli.formats.torch.numpy_arrays import InlineData
 from ptreecli.formats.torch.quantized import quantized
 from ptreecli.formats.torch.tensors import Tensors, dtype_name, integers, view_of
 from ptreecli.lazy.leaf import ArrayLeaf, Notes
@@ -47,16 +47,16 @@ class _Accompanied(NamedTuple):
 
 
 class Translator:
-    """For one pickle."""
+    """Turns the values of one pickle into a stored tree."""
 
     def __init__(self, checkpoint: Checkpoint, tensors: Tensors, meter: Meter) -> None:
         self.file, self.nesting = tensors.file, Nesting()
         self.shards: dict[Path, tuple[Opaque, LocalShard]] = {}
         """For each DTensor, what stands for it in the tree, and this rank's part of it."""
         self._checkpoint, self._tensors, self._meter = checkpoint, tensors, meter
-        self._inline, self._arrays = Inline(tensors.file), 0
+        self._inline, self._arrays = InlineData(tensors.file), 0
         self._open: set[int] = set()
-        self._reach, self._beyond_read = Reach(), Reach()
+        self._any_arrays, self._unread_arrays = ArrayFinder(), ArrayFinder()
 
     def tree(self, value: Any) -> Any:
         with parsing(self.file, "pickle"):
@@ -118,8 +118,8 @@ class Translator:
             if (members := members_of(call, self._meter)) is None:
                 return self._unread("a dict whose keys are not all strings or integers", call)
             if call.state is not None or call.arguments:
-                self._beyond_read.ignore([call, *members.values()])
-                if any(map(self._beyond_read.finds_array, [call.state, call.arguments, call.rest])):
+                self._unread_arrays.ignore([call, *members.values()])
+                if any(map(self._unread_arrays.found_in, [call.state, call.arguments, call.rest])):
                     return Opaque(f"a {call.name} with arrays besides its items")
             self.nesting.note_versions(path, call, self._meter)
             return self._dict(members, path, length)
@@ -161,9 +161,9 @@ class Translator:
         if (module := module_of(call, self._meter)) is None:
             return None
         members: dict[Key, Any] = {**module.state_dict}  # type: ignore[dict-item]
-        self._beyond_read.ignore([*module.modules, *members.values()])
+        self._unread_arrays.ignore([*module.modules, *members.values()])
         for name, value in module.others.items():
-            if not self._beyond_read.finds_array(value):
+            if not self._unread_arrays.found_in(value):
                 continue
             if isinstance(value, Call) and not is_dict(value) and not _makes_array(value):
                 members.setdefault(name, value)
@@ -174,12 +174,12 @@ class Translator:
 
     def _with_attributes(self, node: Any, state: Any, path: Path, length: int) -> Any:
         """A tensor's attributes are kept where they hold arrays."""
-        if node is DAMAGED or not self._reach.finds_array(state):
+        if node is DAMAGED or not self._any_arrays.found_in(state):
             return node
         attributes = attributes_of(state, self._meter)
         if attributes is None or not isinstance(node, ArrayLeaf):
             return Opaque("a tensor with arrays in a state of its own")
-        holding = {key: each for key, each in attributes.items() if self._reach.finds_array(each)}
+        holding = {key: each for key, each in attributes.items() if self._any_arrays.found_in(each)}
         parts = self._children(holding, path, length)
         return _Accompanied(node, {str(key): part for key, part in parts.items()})
 
@@ -192,7 +192,7 @@ class Translator:
             if shard := local_shard(local, shape, attributes["_spec"], self._meter):
                 self.shards[path] = unread, shard
             return DAMAGED if local is DAMAGED else unread
-        if not attributes or not self._reach.finds_array(state):
+        if not attributes or not self._any_arrays.found_in(state):
             return Opaque(f"a tensor of the class {kind}")
         notes: Notes = {"encoding": f"{kind.rpartition('.')[2]}{list(shape)}"}
         return map_leaves(
@@ -213,7 +213,7 @@ class Translator:
         return DAMAGED
 
     def _unread(self, description: str, value: Any) -> Opaque:
-        return Opaque(description, holds_arrays=self._reach.finds_array(value))
+        return Opaque(description, holds_arrays=self._any_arrays.found_in(value))
 
 
 def _makes_array(call: Call) -> bool:
@@ -221,7 +221,7 @@ def _makes_array(call: Call) -> bool:
 
 
 def grouped(children: Mapping[Any, Any], *, split: bool = True) -> Any:
-    """A state dict flattens modules and lists alike, so string keys tell no container's kind."""
+    """With string keys, `Names`: in a state dict, `a.0` may have been a list or a module."""
     if not children or not all(isinstance(key, str) for key in children):
         return dict(children)
     return from_names(children) if split else Names(children)

@@ -88,7 +88,7 @@ def _take_snapshot(tree: Any) -> None:
 
 
 def _drop_snapshot(tree: Any) -> None:
-    """Now, since a traceback may keep the tree for long."""
+    """Free the copies now, since a traceback may keep the tree alive for long."""
     for _, leaf in arrays_of(tree):
         if isinstance(leaf, HeldArray):
             leaf.pieces = leaf.pieces._replace(shards={})

@@ -100,7 +100,7 @@ def _supplied(own: Fitted, supplier: Checkpoint) -> Fitted:
 
 
 def _open_supplier(where: Where) -> Checkpoint:
-    """Its weights may be absent, or be Git LFS pointers."""
+    """Open `config_from`, whose weights may be absent, or be Git LFS pointers."""
     location = locate(where)
     try:
         supplier = pick_step(examine(location), None, location)

@@ -25,8 +25,8 @@ from ptreecli.formats.models.config import (
 from ptreecli.formats.models.layout import models_in, recorded_names, with_names
 from ptreecli.formats.models.names import (
     ADAPTER,
-    are_rivals,
     preferred,
+    replace_each_other,
     split_variant,
     weights_among,
 )
@@ -49,13 +49,14 @@ class OldModel:
         return None
 
     def with_its_configs(self, tree: Any, extras: Extras) -> Extras:
-        """It is those that must fit the new weights. Weights without a config take its names."""
+        """`extras` with the folder's configs, which stay and so must fit the new weights. Weights
+        that come without a config get the file names of the old ones."""
         old = self.checkpoint
         theirs = {model.folder: model.name for model in models_in(old.tree, old.extras)}
         if not recorded_names(extras) and extras.files.keys().isdisjoint(CONFIGS):
             extras = with_names(extras, {f: split_variant(name)[0] for f, name in theirs.items()})
         mine = {model.folder: model.name for model in models_in(tree, extras)}
-        shared = [f for f in mine.keys() & theirs.keys() if are_rivals(mine[f], theirs[f])]
+        shared = [f for f in mine.keys() & theirs.keys() if replace_each_other(mine[f], theirs[f])]
         self.kept = {
             key: Companion.of_bytes(file.read(), HOME)
             for key, file in (old.extras.files.items() if shared else ())
@@ -72,7 +73,7 @@ class OldModel:
         return result
 
     def warn_of_adapter(self, tree: Any, extras: Extras) -> None:
-        """It stays, as another checkpoint, but a model that is written beside it is not alone."""
+        """An adapter in the folder stays, and transformers loads it on top of the new model."""
         folder = self.checkpoint.location
         if ADAPTER_CONFIG in extras.files or (folder / ADAPTER_CONFIG).span() is None:
             return
@@ -83,7 +84,7 @@ class OldModel:
             )
 
     def warn_of_kept(self, own: Extras, final: Extras) -> None:
-        """Where the input's configs say something else than those that are kept."""
+        """Warn where the input's configs differ from those that are kept."""
         for key in sorted(self.kept.keys() & own.files.keys()):
             sides = (own, Extras(files=self.kept), final)
             try:
@@ -99,13 +100,13 @@ class OldModel:
                 warn(message)
 
     def replaced(self, tree: Any, extras: Extras) -> dict[str, bool]:
-        """Whether each file goes, where the checkpoint that the folder stands for does not tell.
-        A variant or an adapter is another checkpoint than the model beside it."""
+        """For the files that `owns` cannot decide on, whether each is replaced. A variant or an
+        adapter is another checkpoint than the model beside it."""
         old = self.checkpoint
         replaces = {key: extras.files[key] is not file for key, file in self.kept.items()}
         for model in models_in(tree, extras):
             found = weights_among((old.location / model.folder).entries() or ())
-            rivals = [each for each in found if are_rivals(model.name, each.name)]
+            rivals = [each for each in found if replace_each_other(model.name, each.name)]
             spared = [name for each in found if each not in rivals for name in each.files]
             replaces |= dict.fromkeys(map(model.key, spared), False)
             if not any(old.owns(model.key(each.entry)) for each in rivals):

@@ -106,7 +106,7 @@ def _has_expired(text: bytes, headers: Headers) -> bool:
 
 
 def _process_space() -> str | None:
-    """The same for all processes whose ids mean the same."""
+    """Names this boot, pid namespace and user: within those, a holder's pid can be checked."""
     with suppress(OSError):
         if boot := syscalls.boot_id():
             return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"

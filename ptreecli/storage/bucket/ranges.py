@@ -40,7 +40,7 @@ class _Route(NamedTuple):
 
 
 class Ranges:
-    """Threads may share one."""
+    """Makes ranged reads, on a pool of connections. Threads may share one."""
 
     def __init__(self, client: Any, authorise: Authorise, ca_bundle: str | None) -> None:
         self._client, self._authorise, self._ca_bundle = client, authorise, ca_bundle

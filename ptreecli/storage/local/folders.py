@@ -52,7 +52,7 @@ def is_mount(path: str) -> bool:
 
 
 def _mounts() -> set[str]:
-    """`ismount` goes by device numbers, and so misses a bind mount from the same disk."""
+    """All mount points. `ismount` goes by device numbers, so it misses some bind mounts."""
     with suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
         escaped = (line.split(b" ")[4] for line in table)
         return {os.fsdecode(re.sub(rb"\\(\d{3})", _unescape, path)) for path in escaped}

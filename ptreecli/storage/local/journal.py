@@ -15,8 +15,8 @@ from ptreecli.storage.staging import FLUSH_SECONDS, Journal
 
 
 class LocalJournal(Journal):
-    """Work that was not flushed is safe until the machine goes down, so a
-    note counts if it is from this boot, or if a line that marks a flush follows it."""
+    """Work that was not flushed is safe until the machine goes down. So a note counts if it is
+    from this boot, or if a line that marks a flush follows it."""
 
     _FLUSHED = b"flushed\n"
 

@@ -9,10 +9,10 @@ from ptreecli.cache.graphs.topology import Topology
 from ptreecli.cache.jit import Array
 
 
-def with_signs(
+def with_time_doubts(
     doubts: Doubts, time: Time | None, topology: Topology, states: Array, is_parameterised: Array
 ) -> Doubts:
-    """`doubts`, and those that the shape of a graph from `serialize()` raises."""
+    """`doubts`, and more if a graph from `serialize()` looks like a discrete one."""
     shape = topology, states, is_parameterised
     if time is None and _is_discretised(*shape):
         return doubts._replace(time="its auxiliary vertices look like those of discretize()")
