@@ -67,7 +67,7 @@ def poison(layer, step):
         layer.weight.data[0, 0] = np.nan
 
 
-def trainer_fit(folder, steps=5, *, poisoned=False, resume=None):
+def trainer_fit(folder, steps=5, *, poisoned=False, resume=None, **options):
     """Trains a tiny Llama with transformers' Trainer, and returns its weights."""
     import torch
     import transformers as hf
@@ -83,7 +83,8 @@ def trainer_fit(folder, steps=5, *, poisoned=False, resume=None):
     each_step = {"save_steps": 1, "logging_steps": 1, "eval_steps": 2, "eval_strategy": "steps"}
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
     rate = {"learning_rate": 0.01, "lr_scheduler_type": "constant"}
-    arguments = hf.TrainingArguments(str(folder), max_steps=steps, **each_step, **quiet, **rate)
+    settings = each_step | quiet | rate | options
+    arguments = hf.TrainingArguments(str(folder), max_steps=steps, **settings)
     trainer = hf.Trainer(model, arguments, None, data, data, callbacks=[Poison()])
     trainer.train(resume_from_checkpoint=resume)
     return {name: value.numpy() for name, value in model.state_dict().items()}

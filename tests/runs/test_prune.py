@@ -162,6 +162,13 @@ def test_trainer_resumes(ptree, tmp_path):
     assert_same(runs.trainer_fit(tmp_path, 6, resume=True), wanted)
 
 
+def test_a_resumed_trainer_still_ends_with_its_best_step(ptree, tmp_path):
+    first_is_best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 1}
+    wanted = runs.trainer_fit(tmp_path, 3, **first_is_best)
+    assert ptree("prune", tmp_path, "--keep-last", 1, "--yes", "--json").json["kept"] == [1, 3]
+    assert_same(runs.trainer_fit(tmp_path, 4, resume=True, **first_is_best), wanted)
+
+
 def test_a_model_folder_keeps_its_other_files_and_a_final_model_stays(ptree, tmp_path):
     run = shutil.copytree(FIXTURES / "field/trainer_damaged_step/out", tmp_path / "out")
     shutil.rmtree(run / "checkpoint-10")

@@ -14,7 +14,7 @@ from ptreecli.ops.open import Selection, Where, narrow, open_checkpoint
 from ptreecli.ops.prune.slim import Slimming
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.runs.keep import Keep
-from ptreecli.ops.runs.metrics import TRAINER_STATE, Metrics
+from ptreecli.ops.runs.metrics import TRAINER_STATE, Metrics, best_of_trainer
 from ptreecli.ops.runs.remove import IN_PROGRESS, protected
 from ptreecli.ops.runs.steps import bytes_at, read_steps, run_at
 from ptreecli.ops.validate.validate import Checks, validate
@@ -77,9 +77,12 @@ def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool
         raise keep.by.unmet(metrics, source)
     readable = {n: each for n, each in metrics.items() if n not in spared}
     kept = keep.reasons(readable)
+    # Without that step, a resumed Trainer ends with the last weights and calls them the best.
+    best = best_of_trainer(examine_step(run, max(readable))) if readable else None
+    kept |= {n: [*kept.get(n, ()), "Trainer's best"] for n in readable if run.steps[n].name == best}
     spared |= protected(run, [n for n in metrics if n not in kept and n not in spared])
     removed = {n: bytes_at(run.steps[n]) for n in metrics if n not in kept and n not in spared}
-    older = [n for n in kept if n != max(metrics)] if request.slim else []
+    older = [n for n in sorted(kept) if n != max(metrics)] if request.slim else []
     untouchable = protected(run, older, removing=False)
     kept |= {n: [*kept[n], f"not slimmed: {reason}"] for n, reason in untouchable.items()}
     older = [n for n in older if n not in untouchable]
@@ -87,10 +90,11 @@ def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool
     if removed or slimmed:
         fallback = _before_divergence(run, {*readable, max(metrics)}, resources)
         if fallback is not None and fallback not in spared:
-            kept = dict(sorted((kept | {fallback: [*kept.get(fallback, ()), _FALLBACK]}).items()))
+            kept[fallback] = [*kept.get(fallback, ()), _FALLBACK]
             removed.pop(fallback, None)
             slimmed.pop(fallback, None)
-    return Plan(source, kept, dict(sorted(spared.items())), removed, slimmed, request.slim)
+    kept, spared = dict(sorted(kept.items())), dict(sorted(spared.items()))
+    return Plan(source, kept, spared, removed, slimmed, request.slim)
 
 
 def carry_out(planned: Plan, resources: Resources) -> Plan:

@@ -104,13 +104,23 @@ def _of_lightning(checkpoint: Checkpoint) -> Metrics:
     return found
 
 
+def best_of_trainer(checkpoint: Checkpoint) -> str | None:
+    """The name of the step that Trainer loads at the end, if it goes on from this one."""
+    best = _trainer_state(checkpoint).get("best_model_checkpoint")
+    return re.split(r"[/\\]", best)[-1] if isinstance(best, str) else None
+
+
+def _trainer_state(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    file = checkpoint.location / TRAINER_STATE
+    is_there = checkpoint.location.size() is None and file.size() is not None
+    return read_object(file) if is_there else {}
+
+
 def _of_trainer(checkpoint: Checkpoint) -> Metrics:
     """What transformers' Trainer logged at this very step."""
-    file = checkpoint.location / TRAINER_STATE
-    if checkpoint.location.size() is not None or file.size() is None:
+    if not (state := _trainer_state(checkpoint)):
         return {}
-    state = read_object(file)
-    with parsing(file):
+    with parsing(checkpoint.location / TRAINER_STATE):
         entries = [each for each in state["log_history"] if each["step"] == state["global_step"]]
         logged = numbers_in({name: value for each in entries for name, value in each.items()})
     return {name: value for name, value in logged.items() if not _TRAINER_CLOCKS.fullmatch(name)}
