@@ -239,3 +239,13 @@ def test_what_does_not_fit_is_refused_by_name(
     refused = ptree("merge", tmp_path / "base", "--lora", adapter, "-o", tmp_path / "out", status=2)
     assert reason in refused.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_saved_module_that_the_base_stores_under_another_name_is_refused(ptree, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    base = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+    base.save_pretrained(tmp_path / "base")  # Its `mlp` is stored as `block_sparse_moe`.
+    adapter = trained(base, tmp_path / "adapter", modules_to_save=["gate"])
+    said = ptree("merge", tmp_path / "base", "--lora", adapter, "-o", tmp_path / "out", status=2)
+    assert "mlp.gate.weight" in said.err and "renames" in said.err

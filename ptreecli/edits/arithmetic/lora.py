@@ -26,6 +26,7 @@ _HEAD = re.compile(
 )
 _WITH_LM_HEAD = ("CausalLM", "LMHeadModel")
 _OTHER_MODEL = "Is this the model that the adapter was trained on?"
+_OTHER_NAMES = f"{_OTHER_MODEL} If its loader renames weights, give them those names first."
 
 
 class Folded(NamedTuple):
@@ -103,7 +104,8 @@ class _Model:
 
     def replace(self, name: str, adapter: Adapter) -> None:
         leaf, is_copy = adapter.whole[name]
-        if name not in self._weights and is_copy:
+        # Another class has another head, and the same layers.
+        if name not in self._weights and is_copy and not self._is_in_a_layer(name):
             warn(f"{name} is new: load the result with the class that the adapter was made for")
             self._weights[name] = _Weight(leaf)
         weight = self._weight(name, adapter, as_float=leaf.element.is_weight)
@@ -118,6 +120,10 @@ class _Model:
         element, weight.replaced_by = weight.leaf.element, adapter.file
         weight.leaf = leaf if leaf.element == element else cast(leaf, element, name)
 
+    def _is_in_a_layer(self, name: str) -> bool:
+        layer = re.match(r".*?\.[0-9]+\.", name)
+        return bool(layer and any(each.startswith(layer[0]) for each in self._stored))
+
     def add(self, adapter: Adapter) -> None:
         done: set[_Weight] = set()
         for name, change in adapter.low_rank.items():
@@ -126,7 +132,10 @@ class _Model:
                 continue  # It is the same change, stored under each of the tied names.
             done.add(weight)
             if not adapter.keeps_ties and weight in [self._weights[h] for h in self._tied_heads]:
-                warn(f"{name} is tied, so its change reaches both the embedding and the head")
+                warn(
+                    f"{name} is tied, so its change reaches both the embedding and the head. As "
+                    "with PEFT's merge, the outputs will differ from those of the unmerged adapter."
+                )
             transposed = self._is_transposed(name, adapter)
             weight.leaf, weight.folded = _plus_product(weight.leaf, change, transposed, name), True
             if change.magnitude:
@@ -151,7 +160,7 @@ class _Model:
     def _weight(self, name: str, adapter: Adapter, *, as_float: bool = True) -> _Weight:
         if name not in self._weights:
             message = "the adapter changes this weight, which the base does not have"
-            raise UsageError(message, file=adapter.file, path=self._path(name), hint=_OTHER_MODEL)
+            raise UsageError(message, file=adapter.file, path=self._path(name), hint=_OTHER_NAMES)
         weight = self._weights[name]
         if as_float and not weight.leaf.element.is_weight:
             raise quantized(self._path(name))
