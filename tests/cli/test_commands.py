@@ -202,3 +202,8 @@ def test_a_closed_pipe_is_no_error_message():
     line = f"{sys.executable} -m ptreecli inspect a --flat | head -n 1"
     done = subprocess.run(line, shell=True, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (["0", "0"], "")
+
+
+def test_a_ckpt_output_is_told_which_format_it_needs(ptree, tmp_path):
+    source = saved(tmp_path / "a.zarr", {"w": np.ones(2)})
+    assert "--to torch" in ptree("convert", source, tmp_path / "last.ckpt", status=2).err

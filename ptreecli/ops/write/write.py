@@ -89,7 +89,8 @@ def output_format(name: str, asked: str | None, default: str = "zarr") -> str:
     if is_foreign and not (asked and name.endswith(".ckpt")):
         files = f".{name.rpartition('.')[2]} files"
         message = f"ptree does not write {f'{chosen} as {files}' if named else files}"
-        raise UsageError(message, file=name, hint=f"It writes {known}.")
+        hint = "For a PyTorch file, add `format` torch." if name.endswith(".ckpt") else ""
+        raise UsageError(message, file=name, hint=f"It writes {known}. {hint}".strip())
     return chosen
 
 
