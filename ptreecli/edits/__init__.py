@@ -35,6 +35,7 @@ from ptreecli.tree.branches import open_node
 from ptreecli.tree.nodes import Names
 from ptreecli.tree.patterns import Pattern, PatternLike
 from ptreecli.tree.stored import map_leaves
+from ptreecli.tree.surgery import across_dots
 from ptreecli.tree.values import is_array
 
 __all__ = [
@@ -206,7 +207,7 @@ def _each_parsed(patterns: Sequence[PatternLike]) -> list[Pattern]:
 
 
 def _apply(tree: Any, edit: Edit) -> Any:
-    return _finished(tree, edit.apply(tree))
+    return _finished(tree, across_dots(edit.apply, tree))
 
 
 def _on_leaves(edit: Callable[..., Any], *trees: Any) -> Any:

@@ -11,6 +11,7 @@ from ptreecli.edits.tracing import named_leaves
 from ptreecli.errors import PtreeError
 from ptreecli.tree.nodes import describe
 from ptreecli.tree.paths import Path
+from ptreecli.tree.surgery import across_dots, split_keys
 
 
 class RecipeStep(NamedTuple):
@@ -62,7 +63,7 @@ def run(tree: Any, steps: Sequence[RecipeStep]) -> Outcome:
     one_way = []
     for step in steps:
         with naming(step.label):
-            before, tree = tree, step.edit.apply(tree)
+            before, tree = tree, across_dots(step.edit.apply, tree)
             spared += step.edit.spared(before)
             lost = None if step.opposite is None else _not_restored(before, tree, step.opposite)
             if lost is not None and step.is_reversed:
@@ -79,9 +80,9 @@ def run(tree: Any, steps: Sequence[RecipeStep]) -> Outcome:
 
 def _not_restored(before: Any, after: Any, opposite: Edit) -> Path | None:
     """A leaf whose name, shape or dtype `opposite` does not bring back."""
-    wanted = named_leaves(before)
+    wanted = named_leaves(split_keys(before))
     try:
-        found = named_leaves(opposite.apply(after))
+        found = named_leaves(split_keys(across_dots(opposite.apply, after)))
     except PtreeError as error:
         path: Path = Path() if error.path is None else error.path
         return path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ptreecli.engine.sources import warn_of
@@ -19,6 +20,7 @@ from ptreecli.ops.runs.steps import StepChoice, resolve_step
 from ptreecli.storage.locate import locate
 from ptreecli.tree import surgery
 from ptreecli.tree.patterns import Pattern, find
+from ptreecli.tree.surgery import across_dots, split_keys
 
 Where = str | os.PathLike[str]
 
@@ -100,16 +102,17 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
             found = False
             for each, matched in zip(checkpoints, matching, strict=True):
                 pattern = Pattern.parse(each.extras.within(each.tree, text))
-                if pattern.matches(each.tree):
+                if pattern.matches(each.tree) or pattern.matches(split_keys(each.tree)):
                     matched.append(pattern)
                     found = True
             # Only a pattern that is not meant for a tree may take a companion.
             if not found and edit is surgery.drop:
                 found = sum(_drop_companions(each, Pattern.parse(text)) for each in checkpoints) > 0
             if not found:
-                find(checkpoints[0].tree, text)  # Raises, and suggests near names.
+                find(split_keys(checkpoints[0].tree), text)  # Raises, and suggests near names.
         for checkpoint, matched in zip(checkpoints, matching, strict=True):
-            checkpoint.tree = edit(checkpoint.tree, matched) if texts else checkpoint.tree
+            if texts:
+                checkpoint.tree = across_dots(partial(edit, patterns=matched), checkpoint.tree)
     for checkpoint, original in zip(checkpoints, originals, strict=True):
         checkpoint.tree = update_ties(original, checkpoint.tree)
 

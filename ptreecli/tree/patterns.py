@@ -40,6 +40,10 @@ _MOST_NUMBERS = 100_000
 _BEFORE_EQUALS = re.compile(rf'((?:{QUOTED}|[^"=])*+)=(.*)', re.DOTALL)
 
 
+class NoMatchError(UsageError):
+    """A pattern matches nothing in a tree."""
+
+
 class _Range:
     def __init__(self, hole: str, text: str) -> None:
         ends = [[*map(int, span.split(".."))] for span in text[1:-1].split(",")]
@@ -254,7 +258,7 @@ def find(tree: Any, pattern: PatternLike) -> list[Match]:
     pattern = Pattern.parse(pattern)
     matches = pattern.matches(tree)
     if not matches:
-        raise UsageError(f"nothing matches '{pattern}'", hint=pattern.suggestion(tree))
+        raise NoMatchError(f"nothing matches '{pattern}'", hint=pattern.suggestion(tree))
     return matches
 
 

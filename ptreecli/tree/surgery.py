@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ptreecli.errors import UsageError
-from ptreecli.tree.branches import Branch, lookup, open_node
+from ptreecli.tree.branches import Branch, leaf_nodes, lookup, open_node
 from ptreecli.tree.nodes import ABSENT, Names, describe, variant_of
 from ptreecli.tree.paths import ROOT, Key, Path, PathLike, as_number, find_key
-from ptreecli.tree.patterns import Pattern, PatternLike, find
+from ptreecli.tree.patterns import NoMatchError, Pattern, PatternLike, find
+from ptreecli.tree.stored import from_names
+from ptreecli.tree.values import has_dtype
 
 # Stands where a node was taken out, until the end: so a move within a list leaves it a list.
 _GAP: Any = object()
@@ -64,6 +66,38 @@ def rename(tree: Any, source: PatternLike, target: PatternLike) -> Any:
     grafts = [_Graft(target.fill(m.captures).keys, m.node, m.path) for m in matches]
     rest = _take_out(tree, _trie([match.path for match in matches]))
     return _finished(_insert(ROOT, rest, ROOT, grafts, False), tree)
+
+
+def split_keys(node: Any) -> Any:
+    """With the keys of each dictionary of arrays split at their dots; itself if there are none."""
+    branch = open_node(node)
+    if branch is None:
+        return node
+    children = {key: split_keys(child) for key, child in branch.children.items()}
+    named = {key: child for key, child in children.items() if isinstance(key, str)}
+    if len(named) == len(children) and any("." in key and has_dtype(named[key]) for key in named):
+        return from_names(named)
+    is_same = all(children[key] is child for key, child in branch.children.items())
+    return node if is_same else branch.rebuild(children)
+
+
+def across_dots(edit: Callable[[Any], Any], tree: Any) -> Any:
+    """`edit(tree)`, with the keys split if a pattern matches nothing otherwise. They stay split
+    only if the edit makes new names. So patterns lead into a state dict that was saved whole."""
+    try:
+        return edit(tree)
+    except NoMatchError:
+        if (split := split_keys(tree)) is tree:
+            raise
+    edited = edit(split)
+    before = dict(leaf_nodes(ROOT, tree))
+    paths = {str(path): path for path in before}
+    after = {str(path): leaf for path, leaf in leaf_nodes(ROOT, edited)}
+    if len(paths) < len(before) or not after.keys() <= paths.keys():
+        return edited
+    changed = [(paths[name], x) for name, x in after.items() if x is not before[paths[name]]]
+    gone = [path for name, path in paths.items() if name not in after]
+    return remove(graft_all(tree, changed, replace=True), gone)
 
 
 def _existing(

@@ -54,7 +54,7 @@ def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
         bad[part.path] += count
     bad.update(path for path, leaf in found if isinstance(leaf, float) and math.isnan(leaf))
 
-    layers = by_layer([(path, sums[path]) for path in paired])
+    layers = by_layer([(Path(*str(path).split(".")), sums[path]) for path in paired])
     return Weights(
         math.sqrt(sum(sums[path].first for path in weights)) if weights else None,
         Sums.total(sums[path] for path in paired).relative if paired else None,
