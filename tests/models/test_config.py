@@ -131,6 +131,14 @@ class TestNamesAndShapes:
         said = ptree("merge", model, taller, "--overwrite", "-o", tmp_path / "out").err
         assert config_of(tmp_path / "out")["vocab_size"] == 16 and "stale" not in said
 
+    def test_the_vocabulary_waits_for_the_bias_of_the_logits(self, model, convert):
+        filled(model, {"model.safetensors": ARRAYS | {"final_logits_bias": normal((1, 10))}})
+        changed, said = convert(model, pad=f"{EMBEDDING}=16")
+        assert changed == {} and "stale" in said
+        both = [f"{EMBEDDING}=16", "final_logits_bias=1,16"]
+        shutil.rmtree(model.parent / "out")
+        assert convert(model, pad=both) == ({"vocab_size": 16}, "")
+
     def test_set_does_not_reach_the_config(self, ptree, model, tmp_path):
         options = ("--to", "safetensors", "--set", "config.num_hidden_layers=1")
         assert "--config" in ptree("convert", model, tmp_path / "out", *options).err

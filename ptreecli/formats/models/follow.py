@@ -118,10 +118,14 @@ class Follower:
             tall = [n for n, leaf in before.items() if leaf.shape[:1] == (old,) and n in after]
             if not new or any(after[n].shape != new + before[n].shape[1:] for n in tall):
                 continue
+            wide = [n for n in after.keys() & before.keys() if before[n].shape == (1, old)]
+            wide = [n for n in wide if n.endswith("logits_bias")]  # BART's and Marian's.
+            if any(after[n].shape != (1, *new) for n in wide):
+                continue
             for section in sections(self._config):
                 if section.get("vocab_size") == old:
                     section["vocab_size"] = new[0]
-                    self._explained.update(tall)
+                    self._explained.update(tall, wide)
 
     def _follow_depth(self, section: Config) -> None:
         """If all the stacks that had the stated depth now have one other, with no gaps."""
