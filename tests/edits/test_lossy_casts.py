@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import optax
 import pytest
 import torch
 
@@ -8,6 +9,16 @@ from ptreecli.errors import PtreeWarning
 from tests.support import assert_same, normal, saved
 
 FP8 = ml_dtypes.float8_e4m3fn
+
+
+def test_adam_goes_on_after_a_bare_cast_of_its_hyperparameters(tmp_path):
+    adam, params = optax.inject_hyperparams(optax.adam)(0.01), {"w": np.ones(4, np.float32)}
+    pt.save(tmp_path / "full.zarr", state := adam.init(params))
+    pt.convert(tmp_path / "full.zarr", tmp_path / "half.zarr", cast="bf16")
+    with pytest.warns(PtreeWarning, match="cast 2 leaves"):
+        loaded = pt.load(tmp_path / "half.zarr", like=state, cast=True)
+    ours, theirs = (adam.update(params, each)[0]["w"] for each in (loaded, state))
+    assert np.array_equal(ours, theirs)
 
 
 def test_a_bare_cast_spares_the_step_of_pytorchs_adam(ptree, tmp_path):

@@ -18,6 +18,7 @@ from ptreecli.tree.values import dtype_name, has_dtype, is_fixed
 Arrays = Sequence[tuple[Path, Any]]
 
 _COUNTER = re.compile(r"(.*[._])?(step|count|counter|epoch|iter|iteration|updates|averaged)s?")
+_SETTINGS = {"hyperparams", "param_groups"}  # Of optax's optimisers, and of PyTorch's.
 _SCALE = re.compile(r"(^|_)(scales?|absmax|amax|zero_points?|quant_map|SCB)(_|$)")
 _OF_ACTIVATIONS = re.compile(
     r"(^|_)(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$"
@@ -29,6 +30,11 @@ _LORA = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)", re.IGNORECASE)
 def is_counter(path: Path, array: Any) -> bool:
     """PyTorch's optimisers count their steps in floats."""
     return math.prod(array.shape) == 1 and _COUNTER.fullmatch(str(path).lower()) is not None
+
+
+def _is_setting(path: Path, array: Any) -> bool:
+    """In bfloat16 Adam's 0.999 is 1, and its next step divides by zero."""
+    return math.prod(array.shape) == 1 and not _SETTINGS.isdisjoint(str(path).split("."))
 
 
 def is_narrow(path: Path, array: Any) -> bool:
@@ -61,7 +67,7 @@ def activation_scales(arrays: Arrays) -> list[Path]:
 
 def counters_and_scales(tree: Any) -> set[Path]:
     arrays = [(path, leaf) for path, leaf in leaves(tree) if has_dtype(leaf)]
-    found = {path for path, array in arrays if is_counter(path, array)}
+    found = {path for path, array in arrays if is_counter(path, array) or _is_setting(path, array)}
     scales = scales_of(arrays)
     return found.union(scales, activation_scales(arrays) if scales else ())
 
