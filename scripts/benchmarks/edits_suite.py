@@ -41,10 +41,10 @@ assert jax.tree.all(jax.tree.map(same, restored, {{"params": params}}))
 
 
 def hub_model(bench):
-    files = ["model.safetensors", "config.json", "tokenizer*"]
+    files = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
     code = (
-        "from huggingface_hub import snapshot_download\n"
-        f"snapshot_download({MODEL!r}, local_dir=path + '.part', allow_patterns={files})\n"
+        "from huggingface_hub import hf_hub_download\n"
+        f"for name in {files}: hf_hub_download({MODEL!r}, name, local_dir=path + '.part')\n"
         "import os; os.rename(path + '.part', path)"
     )
     return inputs.made(bench.folder / "smollm2", code)

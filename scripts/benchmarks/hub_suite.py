@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import PTREE, MiB, run_once
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
 PEER = f"import huggingface_hub; huggingface_hub.get_safetensors_metadata({MODEL!r})"
 # Counts at the sockets, so that listings and the headers of HTTP count too.
 COUNTED = """
@@ -29,7 +29,7 @@ open(sys.argv[1], "w").write(str(sum(sizes)))
 def run(bench):
     with tempfile.TemporaryDirectory() as empty:
         uncached, count = ["env", f"HF_HUB_CACHE={empty}"], Path(empty) / "count"
-        job, arguments = "`inspect hf://` of SmolLM2 (257 MiB)", ["inspect", f"hf://{MODEL}"]
+        job, arguments = "`inspect hf://` of distilgpt2 (336 MiB)", ["inspect", f"hf://{MODEL}"]
         run_once([*uncached, sys.executable, "-c", COUNTED, count, *arguments])
         received = int(count.read_text())
         peer = [*uncached, sys.executable, "-c", PEER]

@@ -20,7 +20,7 @@ from tests.support import assert_same, flip_bit, normal, snapshot
 URL, TOKEN = f"hf://{REPOSITORY}", "hf_secret"
 LARGE = {f"layer_{n}": normal((256, 1024), n) for n in range(4)}
 FILES = {"model.safetensors": LARGE, "config.json": {}, "small/model.safetensors": weights()}
-REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = "distilbert/distilgpt2"
 
 
 @pytest.fixture
@@ -173,10 +173,10 @@ def test_the_real_hub():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop(f"the Hub cannot be reached ({type(error).__name__})")
     by_ranges = pt.open(f"hf://{REAL}")
-    norm = by_ranges["model.norm.weight"].read()
+    norm = by_ranges["transformer.ln_f.weight"].read()
     file = huggingface_hub.hf_hub_download(REAL, "model.safetensors")
     with safe_open(file, "np") as reference:
         assert {str(path) for path, _ in by_ranges.leaves()} == set(reference.keys())
-        assert_same(norm, reference.get_tensor("model.norm.weight"))
+        assert_same(norm, reference.get_tensor("transformer.ln_f.weight"))
     report = pt.validate(f"hf://{REAL}", strict=True)
     assert report.ok and "the Hub's SHA-256" in report.checked[0]["notes"][0]
