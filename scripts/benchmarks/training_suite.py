@@ -3,6 +3,7 @@
 Each function that `measured` names runs in a process of its own, and times only the calls.
 """
 
+import ctypes
 import json
 import os
 import statistics
@@ -33,28 +34,35 @@ def counter(file, name):
     return int(dict(line.split(":", 1) for line in lines)[name].split()[0])
 
 
+def timed(call, output):
+    """The seconds until it returns, and those until what it returned has run too."""
+    os.sync()
+    began = time.perf_counter()
+    result = call()
+    returned = time.perf_counter()
+    if callable(result):
+        result()
+        os.sync()
+    ended = time.perf_counter()
+    if output:
+        remove(Path(output))
+    return returned - began, ended - began
+
+
+def added_memory(call, output):
+    ctypes.CDLL(None).malloc_trim(0)  # Or it would reuse, unseen, what earlier calls have freed.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = counter("status", "VmRSS")
+    timed(call, output)
+    return 1024 * (counter("status", "VmHWM") - before)
+
+
 def race(calls, runs, output=None):
-    """For each call, the seconds until it returns, those until what it returned has run too, and
-    the most memory that it added."""
-    found = {name: [] for name in calls}
-    for _ in range(int(runs)):
-        for name, call in calls.items():
-            os.sync()
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-            before, began = counter("status", "VmRSS"), time.perf_counter()
-            result = call()
-            returned = time.perf_counter()
-            if callable(result):
-                result()
-                os.sync()
-            peak = 1024 * (counter("status", "VmHWM") - before)
-            found[name].append((returned - began, time.perf_counter() - began, peak))
-            del result
-            if output:
-                remove(Path(output))
+    """For each call, the medians of its two times, and the memory that one more run adds."""
+    rounds = [[timed(call, output) for call in calls.values()] for _ in range(int(runs))]
     return {
-        name: [statistics.median(blocked), statistics.median(durable), max(peaks)]
-        for name, (blocked, durable, peaks) in ((n, zip(*x, strict=True)) for n, x in found.items())
+        name: [*map(statistics.median, zip(*times, strict=True)), added_memory(call, output)]
+        for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True)
     }
 
 
