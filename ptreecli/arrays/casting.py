@@ -60,7 +60,8 @@ def cast_into(source: Array, out: Array) -> int:
 def count_flushed(source: Array, out: Array) -> int:
     """How many values were not zero before a cast, and are now."""
     is_half = out.dtype.itemsize == 2 and out.dtype.kind not in "iu"
-    # Counting the bits less the sign is faster than counting half floats.
+    if is_half and out.size and bits_of(out).min() > 0 and out.view("i2").min() > -(2**15):
+        return 0  # Neither zero is there. Half floats are slow to count, so their bits stand in.
     kept = np.count_nonzero(bits_of(out) << 1 if is_half else out)
     return 0 if kept == out.size else max(int(np.count_nonzero(source != 0) - kept), 0)
 
@@ -120,13 +121,24 @@ def _to_float(source: Array, element: ElementType, out: Array, target: ElementTy
     wide = _computable(source, element)
     if not target.in_numpy:
         wide = _without_false_ties(wide)
-    largest = float_format(target).largest
-    lowest = 2.0**-127 if target.tag == "fp8e8m0" else -largest  # e8m0 has no sign and no zero.
-    low, high = np.minimum.reduce(wide, None).item(), np.maximum.reduce(wide, None).item()
-    if lowest <= low and high <= largest:
-        np.copyto(out, source if target.in_numpy else wide, casting="unsafe")
+    np.copyto(out, source if target.in_numpy else wide, casting="unsafe")
+    if _is_finite(out, target) if target.bits >= 16 else _is_in_range(wide, target):
         return 0
     return _to_float_with_losses(wide.astype(np.float64), out, target)
+
+
+def _is_finite(floats: Array, element: ElementType) -> bool:
+    """By their bits, which is fastest: the largest signed is positive, and unsigned, negative."""
+    bits, sign = bits_of(floats), 1 << element.bits - 1
+    infinity = sign - (1 << float_format(element).fraction_bits)
+    positive = np.maximum.reduce(bits.view(f"i{element.size}"), None)
+    return bool(positive < infinity and np.maximum.reduce(bits, None) < sign | infinity)
+
+
+def _is_in_range(wide: Array, target: ElementType) -> bool:
+    largest = float_format(target).largest
+    lowest = 2.0**-127 if target.tag == "fp8e8m0" else -largest  # e8m0 has no sign and no zero.
+    return bool(lowest <= wide.min().item() and wide.max().item() <= largest)
 
 
 def _to_float_with_losses(exact: Array, out: Array, target: ElementType) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections import Counter
@@ -26,6 +27,13 @@ Progress = Callable[[int], AbstractContextManager[Advance]]
 
 def no_progress(total: int) -> AbstractContextManager[Advance]:
     return nullcontext(lambda count: None)
+
+
+@functools.cache
+def _keep_freed_blocks() -> None:
+    """glibc returns freed memory to the system, so that each block's temporaries are faulted in
+    anew. Once it has seen a large block freed, it keeps up to twice as much."""
+    bytes(8 * MiB)
 
 
 class _CancelledError(Exception):
@@ -81,6 +89,7 @@ class Executor:
     ) -> Generator[tuple[int, Any], None, None]:
         from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
+        _keep_freed_blocks()
         cancelled = threading.Event()
 
         def advance(count: int) -> None:

@@ -6,6 +6,7 @@ spherical interpolation Shoemake (1985).
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -28,9 +29,7 @@ class Mean(NamedTuple):
     dtype: str
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        # A power of two changes no digit, and keeps every partial sum within range.
-        scale = -math.frexp(max(self.weights))[1] - len(self.weights).bit_length()
-        weights = [math.ldexp(weight, scale) for weight in self.weights]
+        weights, divisor = _scaled(tuple(self.weights))
         low = high = next(blocks)
         total: Array = np.multiply(low, weights[0], dtype=self.dtype)
         # Doubles have no wider type to round in. Keeping their mean between the least and the
@@ -40,8 +39,19 @@ class Mean(NamedTuple):
             total += np.multiply(block, weight, dtype=self.dtype)
             if bounded:
                 low, high = np.minimum(low, block), np.maximum(high, block)
-        total /= math.fsum(weights)
+        if divisor != 1:
+            total /= divisor
         return np.clip(total, low, high) if bounded else total
+
+
+@functools.lru_cache(maxsize=1)
+def _scaled(weights: Sequence[float]) -> tuple[list[float], float]:
+    """Times a power of two, which changes no digit, and their sum. That is at most 1, so that
+    every partial sum of values stays within range."""
+    scale = -math.frexp(max(weights))[1]
+    scale -= math.ceil(math.log2(math.fsum(math.ldexp(weight, scale) for weight in weights)))
+    scaled = [math.ldexp(weight, scale) for weight in weights]
+    return scaled, math.fsum(scaled)
 
 
 def _task_vectors(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:

@@ -7,6 +7,8 @@ import zipfile
 from collections.abc import Sequence
 from typing import IO, NamedTuple, cast
 
+from zlib_ng import zlib_ng
+
 from ptreecli.engine.steps import Advance, Part, Step
 from ptreecli.formats.common.plain_bytes import stored_size, write_part
 from ptreecli.lazy.scratch import Scratch
@@ -14,6 +16,7 @@ from ptreecli.storage.destination import Destination
 from ptreecli.storage.store import Sink
 
 _FRAMING_BYTES = 512  # At most, for a member's headers, or for the end of the archive.
+_CRC_FOLLOWS = 8
 _PADDING = struct.Struct("<2sH")  # An extra field, as PyTorch pads with: a tag and a length.
 
 
@@ -59,34 +62,44 @@ class WriteZip(Step):
 
     def run(self, output: Destination, scratch: Scratch, advance: Advance) -> None:
         with (output / self._file).create(self.writes) as sink:
-            stream = cast(IO[bytes], _Stream(sink))
-            with zipfile.ZipFile(stream, "w") as archive:
+            stream = _Stream(sink)
+            with zipfile.ZipFile(cast(IO[bytes], stream), "w") as archive:
                 for entry in self._entries:
-                    info, is_large = self._info(entry, stream.tell())
-                    with archive.open(info, "w", force_zip64=is_large) as member:
-                        member.write(entry.head)
-                        if entry.part:
-                            write_part(member, entry.part, entry.packed, scratch, advance)
+                    archive.filelist.append(self._write(entry, stream, scratch, advance))
                 stream.write(self._tail)
                 archive.start_dir, archive.comment = stream.tell(), self._comment
             scratch.settle()  # In a bucket, closing the file publishes it.
 
-    def _info(self, entry: Entry, position: int) -> tuple[zipfile.ZipInfo, bool]:
+    def _write(
+        self, entry: Entry, stream: _Stream, scratch: Scratch, advance: Advance
+    ) -> zipfile.ZipInfo:
+        """Not through `ZipFile.open`, whose CRC takes longer than the disk."""
         info, is_large = zipfile.ZipInfo(entry.name), entry.size > zipfile.ZIP64_LIMIT
-        info.external_attr, info.CRC = 0o100644 << 16, 0
+        info.external_attr, info.flag_bits = 0o100644 << 16, _CRC_FOLLOWS
+        info.header_offset = stream.tell()
         if self._alignment > 1:
-            gap = -(position + len(info.FileHeader(is_large)) + _PADDING.size) % self._alignment
+            start = stream.tell() + len(info.FileHeader(is_large)) + _PADDING.size
+            gap = -start % self._alignment
             info.extra = _PADDING.pack(b"FB", gap) + bytes(gap)
-        return info, is_large
+        stream.write(info.FileHeader(is_large))
+        stream.crc = 0
+        stream.write(entry.head)
+        if entry.part:
+            write_part(stream, entry.part, entry.packed, scratch, advance)
+        info.CRC, info.file_size, info.compress_size = stream.crc, entry.size, entry.size
+        descriptor = "<4sIQQ" if is_large else "<4sIII"
+        stream.write(struct.pack(descriptor, b"PK\7\b", info.CRC, entry.size, entry.size))
+        return info
 
 
 class _Stream:
-    """A sink, as much like a file as zipfile needs."""
+    """A sink, as much like a file as zipfile needs, with a running CRC."""
 
     def __init__(self, sink: Sink) -> None:
-        self._sink, self._position = sink, 0
+        self._sink, self._position, self.crc = sink, 0, 0
 
     def write(self, data: bytes | memoryview) -> int:
+        self.crc = zlib_ng.crc32(data, self.crc)
         self._sink.write(data)
         self._position += len(data)
         return len(data)

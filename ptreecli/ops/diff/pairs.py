@@ -13,9 +13,9 @@ from ptreecli.arrays.windows import Shape, Window
 from ptreecli.engine.steps import Advance, Part
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.units import KiB
+from ptreecli.units import MiB
 
-_BLOCK_BYTES = 512 * KiB  # One from each side stays in the processor's cache.
+_BLOCK_BYTES = MiB  # Smaller ones cost more calls, and larger ones leave the processor's cache.
 
 
 class ArrayPair(ArrayLeaf):
