@@ -74,7 +74,7 @@ class Encoding(NamedTuple):
         return "+".join(codec.name for codec in self.codecs) or "none"
 
 
-_PLAIN_WITH_CHECKSUM = Encoding(checksum=True)
+PLAIN_WITH_CHECKSUM = Encoding(checksum=True)
 
 
 class Chunk(NamedTuple):
@@ -235,13 +235,30 @@ class Decoder:
 
 def read_plain(chunk: Chunk, reader: Reader, buffer: memoryview) -> bool:
     """Read and verify an uncompressed chunk in one call, if `buffer` holds its checksum too."""
-    if chunk.encoding != _PLAIN_WITH_CHECKSUM or chunk.span.length > len(buffer):
+    if chunk.encoding != PLAIN_WITH_CHECKSUM or chunk.span.length > len(buffer):
         return False
     chunk.check_length()
     stored = buffer[: chunk.span.length]
     reader.read_into(chunk.span.offset, stored)
     chunk.check_sums(crc32c(stored[:-CHECKSUM_BYTES]), stored[-CHECKSUM_BYTES:])
     return True
+
+
+def read_run(first: Chunk, sums: bytes, reader: Reader, buffer: memoryview) -> bool:
+    """Fill `buffer` from uncompressed chunks that lie end to end from `first` on, and say whether
+    their checksums are `sums`."""
+    first.check_length()
+    (_, offset, length), size = first.span, first.size
+    stored, computed = bytearray(), bytearray()
+    for at in range(0, len(buffer), size):
+        piece = buffer[at : at + length]  # A checksum lands where the next chunk is about to.
+        reader.read_into(offset, piece)
+        stored += piece[size:]
+        computed += crc32c(piece[:size]).to_bytes(CHECKSUM_BYTES, "little")
+        offset += len(piece)
+    last = bytearray(CHECKSUM_BYTES)
+    reader.read_into(offset, memoryview(last))
+    return stored + last == computed == sums
 
 
 def verify_chunk(

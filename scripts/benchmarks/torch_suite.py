@@ -110,7 +110,8 @@ def conversions(bench):
 
 
 def many_ranks(bench):
-    folder, job = made(bench, "dcp-512", "save_distributed(Path(path))"), "open a DCP of 512 × 1,500"
+    folder = made(bench, "dcp-512", "save_distributed(Path(path))")
+    job = "open a DCP of 512 × 1,500"
     peer = [sys.executable, "-c", READ_METADATA, folder]
     costs = bench.race({"ours": [PTREE, "inspect", folder], "peer": peer}, runs=min(bench.runs, 3))
     bench.at_most(job, costs["ours"], costs["peer"], "`read_metadata`", 1.5)

@@ -123,6 +123,25 @@ def test_swapped_chunks_are_found_even_by_a_small_read(tmp_path):
         pt.open(path)["a"][0]
 
 
+@pytest.mark.parametrize("harm", ["flip a value", "flip a checksum", "swap", "cut"])
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_damage_to_any_chunk_of_a_shard_stops_a_load(tmp_path, harm, place):
+    path = saved(tmp_path / "out", {"w": normal((768, 1024))})
+    assert zarr.open_array(path / "w", mode="r").chunks == (128, 1024)
+    shard, length = path / "w/c/0/0", 128 * 1024 * 4 + 4
+    data = bytearray(shard.read_bytes())
+    start, end = place * length, (place + 1) * length
+    if harm == "swap":
+        data[start : end + length] = data[end : end + length] + data[start:end]
+    elif harm == "cut":
+        del data[start : start + 4]
+    else:
+        data[start if harm == "flip a value" else end + length - 1] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(DamageError, match="w/c/0/0"):
+        pt.load(path)
+
+
 def test_a_higher_version_says_to_upgrade(tmp_path):
     root = saved(tmp_path / "out", {"a": 1}) / "zarr.json"
     document = json.loads(root.read_text())

@@ -20,6 +20,7 @@ from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
 from ptreecli.lazy.codecs import (
     CHECKSUM_BYTES,
+    PLAIN_WITH_CHECKSUM,
     USUAL_STREAM,
     WORTH_A_LOOK,
     Chunk,
@@ -27,6 +28,7 @@ from ptreecli.lazy.codecs import (
     blosc_padding,
     crc32c,
     read_plain,
+    read_run,
 )
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.raw import gather, gathered
@@ -134,10 +136,11 @@ class ChunkedArray(ArrayLeaf):
             return False
         if windows.slab_shape(out.shape, size // self.element.size) != layout.chunk:
             return False
-        chunks = [self.chunk(index, scratch) for index in windows.cells(window, layout.chunk)]
+        indices, data = [*windows.cells(window, layout.chunk)], bytes_of(out)
+        is_read = self._read_run(indices, data, scratch)
+        chunks = [] if is_read else [self.chunk(index, scratch) for index in indices]
         if not all(chunks):
             return False
-        data = bytes_of(out)
         for chunk in filter(None, chunks):
             # Its checksum lands where the next chunk is about to.
             if not read_plain(chunk, scratch.reader(chunk.span.source), data):
@@ -146,6 +149,23 @@ class ChunkedArray(ArrayLeaf):
             data = data[size:]
         normalise(out, self.element, big_endian=layout.big_endian)
         return True
+
+    def _read_run(self, indices: list[Index], data: memoryview, scratch: Scratch) -> bool:
+        """Plain chunks that follow each other in a file need not be looked up one by one, since
+        `checksums` tells whether they are the right ones. If not, the long way says why."""
+        count = len(indices) - 1
+        if not count or self.checksums is None or self.layout.encoding != PLAIN_WITH_CHECKSUM:
+            return False
+        ends = indices[0], indices[-1]
+        start, stop = (windows.flat_index(index, self._geometry[0]) for index in ends)
+        first, last = (self.chunk(index, scratch) for index in ends)
+        if not first or not last or stop - start != count:
+            return False
+        source, offset, length = first.span
+        if last.span != (source, offset + count * length, length):
+            return False
+        sums = self.checksums[start * CHECKSUM_BYTES : (stop + 1) * CHECKSUM_BYTES]
+        return read_run(first, sums, scratch.reader(source), data)
 
     def scalar_bytes(self) -> bytes:
         with Scratch() as scratch:
