@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.deferred import Array, np
@@ -30,9 +32,20 @@ def aligned_empty(shape: Shape, element: ElementType) -> Array:
     # Huge pages fill faster, and are worth it where the last one wastes little.
     is_paged = size >= 16 * _HUGE_PAGE or (size > _HUGE_PAGE and not size % _HUGE_PAGE)
     alignment = _HUGE_PAGE if is_paged else _ALIGNMENT
-    memory = np.empty(size + alignment, np.uint8)
+    memory = _huge_pages(size + alignment) if is_paged else np.empty(size + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
     return memory[start : start + size].view(element.numpy).reshape(shape)
+
+
+def _huge_pages(size: int) -> Array:
+    """Not from `malloc`, whose header would make a whole page of the padding resident."""
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def is_jax_array(value: object) -> bool:

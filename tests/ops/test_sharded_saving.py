@@ -25,7 +25,8 @@ def test_a_sharded_value_is_saved_whole(data, shape, format):
 
 
 def test_chunks_fit_the_shards_and_nothing_is_gathered(ptree, tmp_path):
-    whole, mesh = normal((2048, 2048)), pt.Mesh(pt.Devices.memory(8), {"data": 2, "model": 4})
+    # Not a whole number of huge pages, which tracemalloc would not see.
+    whole, mesh = normal((2040, 2048)), pt.Mesh(pt.Devices.memory(8), {"data": 2, "model": 4})
     placed = walks.place(walks.auto, pt.Placement.mesh(mesh, {1: ("data", "model")}), {"w": whole})
     saved(tmp_path / "warm.zarr", {"w": whole[:1]})
     tracemalloc.start()
@@ -34,7 +35,7 @@ def test_chunks_fit_the_shards_and_nothing_is_gathered(ptree, tmp_path):
     tracemalloc.stop()
     assert peak < whole.nbytes / 2
     stored = zarr.open_array(path / "w")
-    assert stored.chunks == (512, 256) and np.array_equal(stored[...], whole)
+    assert stored.chunks == (510, 256) and np.array_equal(stored[...], whole)
     assert "-,data+model on data=2,model=4" in ptree("inspect", path).out
 
 

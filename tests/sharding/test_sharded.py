@@ -41,6 +41,18 @@ def loaded(placement, array, devices=None):
     return Sharded.unsafe_of_windows(placement, array.shape, F32, buffers, devices), buffers
 
 
+@pytest.mark.parametrize("shape", [(3,), (1024, 1024), (8193, 1025)])
+def test_a_new_buffer_is_aligned_and_writable(shape):
+    buffer = aligned_empty(shape, F32)
+    buffer[...] = 1
+    assert buffer.ctypes.data % 64 == 0 and buffer.shape == shape and buffer.all()
+
+
+def test_a_buffer_that_cannot_fit_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        aligned_empty((1 << 60,), F32)
+
+
 @pytest.mark.parametrize("make", [Sharded.of_array, Sharded.unsafe_of_array])
 def test_an_array_lies_on_its_own_device_alone(make):
     array = counting((3,))
