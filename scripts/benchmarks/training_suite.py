@@ -73,11 +73,23 @@ def tensors(source):
 
 
 def saving_tensors(source, output, runs):
+    return saving_torch_state(tensors(source), output, runs)
+
+
+def saving_many(_, output, runs):
+    """As an optimiser's state has them: three small ones for each matrix."""
+    import torch
+
+    shapes = {"weight": (1024, 1024), "bias": (1024,), "scale": (1024,), "step": ()}
+    state = {f"{n}.{name}": torch.randn(shapes[name]) for n in range(256) for name in shapes}
+    return saving_torch_state(state, output, runs)
+
+
+def saving_torch_state(state, output, runs):
     import torch.distributed.checkpoint as dcp
 
     import ptreecli as pt
 
-    state = tensors(source)
     calls = {
         "ours": lambda: pt.save(output, state, background=True).result,
         "peer": lambda: dcp.async_save(state, checkpoint_id=output, no_dist=True).result,
@@ -140,6 +152,7 @@ def run(bench):
     source, output = inputs.native(bench), bench.folder / "saved"
     saving(bench, source, output, "saving_tensors", "torch tensors", "`dcp.async_save`", 0)
     saving(bench, source, output, "saving_jax_arrays", "JAX arrays", "Orbax", 0.1)
+    saving(bench, source, output, "saving_many", "1,024 torch tensors", "`dcp.async_save`", 0)
     loading(bench, source, output)
     sharing(bench, source, output)
 
