@@ -85,7 +85,7 @@ class Follower:
             del section[QUANTIZATION_KEY]
 
     def _dtypes(self, arrays: Named) -> set[str]:
-        """Of the matrices: models keep norms and scales in float32 whatever their dtype."""
+        """The matrices' dtypes. Models keep norms and scales in float32 whatever their dtype."""
         floats = [
             leaf
             for name, leaf in arrays.items()
@@ -128,7 +128,7 @@ class Follower:
                     self._explained.update(tall, wide)
 
     def _follow_depth(self, section: Config) -> None:
-        """If all the stacks that had the stated depth now have one other, with no gaps."""
+        """Restate the depth if all stacks that had it now share another, with no gaps."""
         now = stacks_of(self._after)
         for key, old, stacks in stated_depths(section, self._before or {}):
             pairs = [
@@ -162,7 +162,7 @@ class Follower:
             return [numbers[leaf]] if leaf in numbers else among(leaf.inputs)
 
         def among(leaves: Iterable[ArrayLeaf]) -> list[int]:
-            """Two at most, since only a single one tells anything."""
+            """Their layers, but two at most, since only a single one tells anything."""
             return [*{number for leaf in leaves for number in layers_of(leaf)}][:2]
 
         found = (among(self._after[name] for name in now[n]) for n in sorted(now))
