@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing
@@ -12,6 +13,8 @@ from ptreecli.errors import DamageError, StorageError, changed, missing, truncat
 
 UNFINISHED = ".ptree-unfinished"
 """A folder that holds this file is being written. Its text says what to do about it."""
+
+_NO_BYTES = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # Surrogates that stand for no byte.
 
 
 class Stamp(NamedTuple):
@@ -130,9 +133,11 @@ class Store(ABC):
 
     def join(self, key: str, name: str) -> str:
         """The key of `name` in a folder. Names come from untrusted files."""
-        if "\0" in name or name.startswith("/") or ".." in name.split("/"):
+        leaves = name.startswith("/") or ".." in name.split("/")
+        if leaves or "\0" in name or (not name.isascii() and _NO_BYTES.search(name)):
+            cause = "lies outside its folder" if leaves else "no file can be called"
             raise DamageError(
-                f"names {name!r}, which lies outside its folder",
+                f"names {name!r}, which {cause}",
                 code="unsafe-name",
                 file=self.describe(key),
                 hint="Do not trust this checkpoint.",

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import ptreecli as pt
 from ptreecli.arrays.dtypes import ELEMENT_TYPES
 from ptreecli.errors import DamageError, FormatError
+from ptreecli.formats.zarr.native import nodes
 from tests.support import ORBAX, assert_same, normal, random_array, saved
 
 EVERY_DTYPE = {e.name: random_array((5, 6), e.name) for e in ELEMENT_TYPES}
@@ -140,6 +141,24 @@ def test_damage_to_any_chunk_of_a_shard_stops_a_load(tmp_path, harm, place):
     shard.write_bytes(data)
     with pytest.raises(DamageError, match="w/c/0/0"):
         pt.load(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest["walk"][1].update(key="\ud800"), "no file can be called"),
+        (lambda manifest: manifest["walk"][1].update(key="a\0"), "no file can be called"),
+        (lambda manifest: manifest.update(layout='{"orbax": 1}'), "damaged"),
+    ],
+)
+def test_a_forged_description_is_damage(tmp_path, edit, message):
+    root = saved(tmp_path / "in", {"a": normal((4,))}) / "zarr.json"
+    document = json.loads(root.read_text())
+    edit(manifest := document["attributes"]["ptree"])
+    manifest["checksum"] = nodes.checksum(manifest)
+    root.write_text(json.dumps(document))
+    with pytest.raises(DamageError, match=message):
+        pt.convert(root.parent, tmp_path / "out", format="orbax")
 
 
 def test_a_higher_version_says_to_upgrade(tmp_path):
