@@ -96,13 +96,22 @@ def test_compressed_tensors(ptree, tmp_path, kind, grid, weights):
     values = (20 * torch.randn(24, 40)).to(FP8 if kind == "float" else torch.int8)
     scales, zero = torch.rand(grid), None if kind == "float" else torch.randint(-9, 9, grid).char()
     tensors = {"a.k_proj.weight": values, "a.k_proj.weight_scale": scales, "a.norm": torch.ones(2)}
-    tensors |= {"a.k_proj.input_scale": torch.ones(1), "a.k_scale": torch.ones(())}
+    tensors |= {"a.k_proj.input_scale": torch.ones(1)}
     tensors |= {} if zero is None else {"a.k_proj.weight_zero_point": zero}
     settings = {"quant_method": "compressed-tensors", "format": f"{kind}-quantized"}
     settings["config_groups"] = {"group_0": {"weights": weights}}
     found = plain(ptree, folder(tmp_path / "in", tensors, quantization_config=settings))
     wanted = dequantize(values, scales, zero, QuantizationArgs(**weights))
     assert_equal(found, {"a.k_proj.weight": wanted, "a.norm": torch.ones(2)})
+
+
+def test_a_dropped_scale_that_may_be_a_parameter_is_named(ptree, tmp_path):
+    tensors = {"a.proj.weight": torch.ones(4, 4).to(FP8), "a.proj.weight_scale": torch.ones(())}
+    tensors |= {"a.proj.input_scale": torch.ones(()), "a.k_scale": torch.ones(4)}
+    source, out = folder(tmp_path / "in", tensors), tmp_path / "out"
+    done = ptree("convert", source, out, "--to=safetensors", "--dequantize")
+    assert "left out a.k_scale: " in done.err and "input_scale" not in done.err
+    assert [*pt.load(out, flat=True)] == ["a.proj.weight"]
 
 
 def test_mxfp4_experts_as_transformers_has_them(ptree, tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays import windows
@@ -77,6 +77,7 @@ def dequantize(tree: Any, element: ElementType, configs: Sequence[Mapping[str, A
         found[str(path)] = Plain(cast(leaf, element).annotated(fixed=False), str(path))
     if not found:
         return tree
+    _name_doubtful(activation_scales(arrays), found)
     moved = {name: plain for name, plain in found.items() if plain.name != name}
     tree = map_leaves(tree, lambda at, leaf: found[str(at)].leaf if str(at) in found else leaf)
     tree = surgery.remove(tree, [paths[name] for name in [*used, *moved]])
@@ -86,6 +87,13 @@ def dequantize(tree: Any, element: ElementType, configs: Sequence[Mapping[str, A
 def _unknown(scheme: str, path: Path | None = None) -> UsageError:
     hint = "ptree dequantises FP8, int8, MXFP4 and GGUF. Use the library that quantised it."
     return UsageError(f"cannot dequantise {scheme}", path=path, hint=hint)
+
+
+def _name_doubtful(dropped: Sequence[Path], weights: Iterable[str]) -> None:
+    """Apart from a quantised weight, a `q_scale` or its like may be a learned parameter."""
+    layers = {name.rpartition(".")[0] for name in weights}
+    if doubtful := [path for path in dropped if str(path).rpartition(".")[0] not in layers]:
+        warn(f"left out {listing(doubtful, 3)}: taken for scales of quantised activations")
 
 
 def _checked_method(settings: Mapping[str, Any]) -> str:
