@@ -133,9 +133,9 @@ class Store(ABC):
 
     def join(self, key: str, name: str) -> str:
         """The key of `name` in a folder. Names come from untrusted files."""
-        leaves = name.startswith("/") or ".." in name.split("/")
-        if leaves or "\0" in name or (not name.isascii() and _NO_BYTES.search(name)):
-            cause = "lies outside its folder" if leaves else "no file can be called"
+        escapes = name.startswith("/") or ".." in name.split("/")
+        if escapes or "\0" in name or (not name.isascii() and _NO_BYTES.search(name)):
+            cause = "lies outside its folder" if escapes else "no file can be called"
             raise DamageError(
                 f"names {name!r}, which {cause}",
                 code="unsafe-name",

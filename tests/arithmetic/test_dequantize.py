@@ -96,7 +96,7 @@ def test_compressed_tensors(ptree, tmp_path, kind, grid, weights):
     values = (20 * torch.randn(24, 40)).to(FP8 if kind == "float" else torch.int8)
     scales, zero = torch.rand(grid), None if kind == "float" else torch.randint(-9, 9, grid).char()
     tensors = {"a.k_proj.weight": values, "a.k_proj.weight_scale": scales, "a.norm": torch.ones(2)}
-    tensors |= {"a.k_proj.input_scale": torch.ones(1)}
+    tensors |= {"a.k_proj.input_scale": torch.ones(1), "a.k_scale": torch.ones(())}
     tensors |= {} if zero is None else {"a.k_proj.weight_zero_point": zero}
     settings = {"quant_method": "compressed-tensors", "format": f"{kind}-quantized"}
     settings["config_groups"] = {"group_0": {"weights": weights}}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays import windows
@@ -11,7 +11,13 @@ from ptreecli.arrays.dtypes import BY_TAG, ElementType
 from ptreecli.arrays.windows import Shape
 from ptreecli.edits import arrays as views
 from ptreecli.edits.arithmetic import formulas
-from ptreecli.edits.arithmetic.roles import activation_scales, is_narrow, is_small_float, scales_of
+from ptreecli.edits.arithmetic.roles import (
+    activation_scales,
+    beside_none,
+    is_narrow,
+    is_small_float,
+    scales_of,
+)
 from ptreecli.errors import UsageError, blaming, warn
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.gguf.blocks import block_type
@@ -60,7 +66,8 @@ def dequantize(tree: Any, element: ElementType, configs: Sequence[Mapping[str, A
             if plain := _plain(name, named, element, blocks, methods):
                 found[name] = plain
     used = {name for plain in found.values() for name in plain.used}
-    used.update(map(str, activation_scales(arrays)))
+    of_activations = activation_scales(arrays)
+    used.update(map(str, of_activations))
     for scale in scales_of(arrays):
         if str(scale) not in used:
             raise _unknown("a scheme with such a scale", scale)
@@ -77,7 +84,9 @@ def dequantize(tree: Any, element: ElementType, configs: Sequence[Mapping[str, A
         found[str(path)] = Plain(cast(leaf, element).annotated(fixed=False), str(path))
     if not found:
         return tree
-    _name_doubtful(activation_scales(arrays), found)
+    # With no quantised weight beside it, a `q_scale` or its like may be a learned parameter.
+    if doubtful := beside_none(of_activations, [paths[name] for name in found]):
+        warn(f"left out {listing(doubtful, 3)}: taken for scales of quantised activations")
     moved = {name: plain for name, plain in found.items() if plain.name != name}
     tree = map_leaves(tree, lambda at, leaf: found[str(at)].leaf if str(at) in found else leaf)
     tree = surgery.remove(tree, [paths[name] for name in [*used, *moved]])
@@ -87,13 +96,6 @@ def dequantize(tree: Any, element: ElementType, configs: Sequence[Mapping[str, A
 def _unknown(scheme: str, path: Path | None = None) -> UsageError:
     hint = "ptree dequantises FP8, int8, MXFP4 and GGUF. Use the library that quantised it."
     return UsageError(f"cannot dequantise {scheme}", path=path, hint=hint)
-
-
-def _name_doubtful(dropped: Sequence[Path], weights: Iterable[str]) -> None:
-    """Apart from a quantised weight, a `q_scale` or its like may be a learned parameter."""
-    layers = {name.rpartition(".")[0] for name in weights}
-    if doubtful := [path for path in dropped if str(path).rpartition(".")[0] not in layers]:
-        warn(f"left out {listing(doubtful, 3)}: taken for scales of quantised activations")
 
 
 def _checked_method(settings: Mapping[str, Any]) -> str:

@@ -65,6 +65,12 @@ def activation_scales(arrays: Arrays) -> list[Path]:
     return [path for path, _ in arrays if _OF_ACTIVATIONS.search(_last(path))]
 
 
+def beside_none(paths: Iterable[Path], others: Iterable[Path]) -> list[Path]:
+    """Those of `paths` that share their layer with none of `others`."""
+    layers = set(map(_parent, others))
+    return [path for path in paths if _parent(path) not in layers]
+
+
 def counters_and_scales(tree: Any) -> set[Path]:
     arrays = [(path, leaf) for path, leaf in leaves(tree) if has_dtype(leaf)]
     found = {path for path, array in arrays if is_counter(path, array) or _is_setting(path, array)}

@@ -46,8 +46,7 @@ class Files(NamedTuple):
 
 def recorded_names(extras: Extras) -> dict[str, str]:
     """What the weights in each folder are called. It may come from a file, so it is checked."""
-    layout = extras.layout.get(HOME)
-    pairs = layout.items() if isinstance(layout, dict) else ()
+    pairs = extras.layout.get(HOME, {}).items()
     return {folder: name for folder, name in pairs if isinstance(name, str) and "/" not in name}
 
 

@@ -137,8 +137,14 @@ class ChunkedArray(ArrayLeaf):
         if windows.slab_shape(out.shape, size // self.element.size) != layout.chunk:
             return False
         indices, data = [*windows.cells(window, layout.chunk)], bytes_of(out)
-        is_read = self._read_run(indices, data, scratch)
-        chunks = [] if is_read else [self.chunk(index, scratch) for index in indices]
+        if not (self._read_run(indices, data, scratch) or self._read_each(indices, data, scratch)):
+            return False
+        normalise(out, self.element, big_endian=layout.big_endian)
+        return True
+
+    def _read_each(self, indices: list[Index], data: memoryview, scratch: Scratch) -> bool:
+        """False if one of the chunks was left out."""
+        chunks, size = [self.chunk(index, scratch) for index in indices], self._geometry[2]
         if not all(chunks):
             return False
         for chunk in filter(None, chunks):
@@ -147,12 +153,11 @@ class ChunkedArray(ArrayLeaf):
                 scratch.read_chunk(chunk, 0, data[:size])
                 scratch.release(chunk)
             data = data[size:]
-        normalise(out, self.element, big_endian=layout.big_endian)
         return True
 
     def _read_run(self, indices: list[Index], data: memoryview, scratch: Scratch) -> bool:
         """Plain chunks that follow each other in a file need not be looked up one by one, since
-        `checksums` tells whether they are the right ones. If not, the long way says why."""
+        `checksums` tells whether they are the right ones. If not, `_read_each` says why."""
         count = len(indices) - 1
         if not count or self.checksums is None or self.layout.encoding != PLAIN_WITH_CHECKSUM:
             return False
