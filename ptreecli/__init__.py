@@ -10,22 +10,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptreecli import edits as edits
-    from ptreecli import walks as walks
+    from ptreecli import edits as edits, walks as walks
     from ptreecli.arrays.const import Const as Const
     from ptreecli.errors import PtreeError as PtreeError
     from ptreecli.formats.checkpoint import Checkpoint as Checkpoint
     from ptreecli.formats.zarr.small_types import register_zarr_dtypes as register_zarr_dtypes
     from ptreecli.lazy.leaf import ArrayLeaf as ArrayLeaf
-    from ptreecli.ops.api import convert as convert
-    from ptreecli.ops.api import diff as diff
-    from ptreecli.ops.api import validate as validate
+    from ptreecli.ops.api import convert as convert, diff as diff, validate as validate
     from ptreecli.ops.load.load import load as load
     from ptreecli.ops.open import open_checkpoint
     from ptreecli.ops.save.save import save as save
     from ptreecli.ops.training import Run as Run
-    from ptreecli.sharding.devices import Devices as Devices
-    from ptreecli.sharding.devices import Mesh as Mesh
+    from ptreecli.sharding.devices import Devices as Devices, Mesh as Mesh
     from ptreecli.sharding.placement import Placement as Placement
     from ptreecli.sharding.sharded import Sharded as Sharded
     from ptreecli.sharding.shards import Shard as Shard

@@ -17,6 +17,7 @@ __all__ = [
     "NotFoundError",
     "PtreeError",
     "PtreeWarning",
+    "RefusalError",
     "StorageError",
     "UsageError",
 ]
@@ -56,6 +57,17 @@ class PtreeError(Exception):
 
 class UsageError(PtreeError, ValueError):
     """The request itself is wrong, or asks for what the destination cannot hold."""
+
+
+class RefusalError(UsageError):
+    """The result would be wrong, so nothing was written. Allowing `code` goes on all the same."""
+
+    def __init__(self, message: str, *, code: str = "", **where: Any) -> None:
+        super().__init__(message, **where)
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} [{self.code}]"
 
 
 class StorageError(PtreeError):

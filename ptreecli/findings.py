@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ptreecli.errors import DamageError, FormatError, PtreeError
+from ptreecli.units import some
 
 Severity = Literal["error", "warning"]
 
@@ -42,6 +43,14 @@ class LeftOut(NamedTuple):
 
     name: str
     reason: str
+
+
+def left_out_lines(left_out: Iterable[LeftOut]) -> list[str]:
+    """One for each reason."""
+    names: dict[str, list[str]] = {}
+    for name, reason in left_out:
+        names.setdefault(reason, []).append(name)
+    return [f"left out {some(each)}: {reason}" for reason, each in names.items()]
 
 
 class Verdict(NamedTuple):

@@ -45,3 +45,16 @@ def ptree():
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def refused(ptree):
+    """Runs a command that must be refused under `code`, and leave no `output`."""
+
+    def run(code, output, *arguments):
+        message = ptree(*arguments, status=2).err
+        assert f"[{code}]" in message, message
+        assert not output.exists()
+        return message
+
+    return run

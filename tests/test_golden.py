@@ -13,10 +13,9 @@ import pytest
 
 import ptreecli as pt
 from ptreecli import walks
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.manifest import VERSION
 from ptreecli.formats.companions import Companion
-from ptreecli.ops.resources import Resources
+from ptreecli.formats.contents import Contents
 from ptreecli.ops.write.write import Output, write
 from tests.support import FIXTURES, assert_same
 
@@ -66,8 +65,8 @@ def test_it_opens_whole(ptree, version, name):
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_version_2_has_companions_and_attributes(name):
     checkpoint = pt.open(GOLDEN / "v2" / name)
-    files = {name: (file.read(), file.home) for name, file in checkpoint.extras.files.items()}
-    assert files == FILES and checkpoint.extras.attributes == {("keys",): {"unit": "m"}}
+    files = {name: (file.read(), file.home) for name, file in checkpoint.contents.files.items()}
+    assert files == FILES and checkpoint.contents.attributes == {("keys",): {"unit": "m"}}
 
 
 if __name__ == "__main__":
@@ -75,10 +74,10 @@ if __name__ == "__main__":
 
     folder = Path(sys.argv[1])
     files = {name: Companion.of_bytes(*file) for name, file in FILES.items()}
-    extras = Extras(METADATA, files=files, attributes={("keys",): {"unit": "m"}})
+    contents = Contents(None, METADATA, files=files, attributes={("keys",): {"unit": "m"}})
     pt.save(folder / "tree", tree(), walk=walk)
     for name in ("plain.zarr", "plain.ocdbt"):
-        write(pt.open(folder / "tree").tree, extras, folder / name, Output(), Resources())
+        write(contents.replace(tree=pt.open(folder / "tree").tree), folder / name, Output())
     shutil.rmtree(folder / "tree")
     paths = [str(folder / name) for name in ("plain.zarr", "zstd.zarr")]
     main(["convert", *paths, "--compress=zstd", "--chunk-size=400"])

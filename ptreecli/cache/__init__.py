@@ -10,32 +10,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptreecli.cache.errors import TapeError
-    from ptreecli.cache.folder.collector import collect
-    from ptreecli.cache.folder.store import precompute
-    from ptreecli.cache.folder.validation import validate
-    from ptreecli.cache.graphs.export import export_graph
-    from ptreecli.cache.graphs.graph import Graph
-    from ptreecli.cache.graphs.graph_json import read_graph
-    from ptreecli.cache.location import cache_root
-    from ptreecli.cache.tapes.steps import Steps
-    from ptreecli.cache.tapes.tape import Tape, build, load, solve
-
-__all__ = [
-    "Graph",
-    "Steps",
-    "Tape",
-    "TapeError",
-    "build",
-    "cache_root",
-    "collect",
-    "export_graph",
-    "load",
-    "precompute",
-    "read_graph",
-    "solve",
-    "validate",
-]
+    from ptreecli.cache.errors import TapeError as TapeError
+    from ptreecli.cache.folder.collector import collect as collect
+    from ptreecli.cache.folder.store import precompute as precompute
+    from ptreecli.cache.folder.validation import validate as validate
+    from ptreecli.cache.graphs.export import export_graph as export_graph
+    from ptreecli.cache.graphs.graph import Graph as Graph
+    from ptreecli.cache.graphs.graph_json import read_graph as read_graph
+    from ptreecli.cache.location import cache_root as cache_root
+    from ptreecli.cache.tapes.steps import Steps as Steps
+    from ptreecli.cache.tapes.tape import Tape as Tape, build as build, load as load, solve as solve
 
 # Imported on first use: listing and collecting need no numpy.
 _MODULES = {
@@ -53,6 +37,7 @@ _MODULES = {
     "solve": "tapes.tape",
     "validate": "folder.validation",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -34,16 +34,15 @@ def read_bytes(path: FilePath) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        return content.decode(json.detect_encoding(content))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise FormatError(f"not Unicode text: byte {error.start:,} is invalid") from None
+        raise FormatError(f"byte {error.start:,} is not UTF-8", hint="Save it as UTF-8.") from None
 
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text.removeprefix("\ufeff"))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise FormatError(f"not valid JSON at {where}: {error.msg.lower()}") from None

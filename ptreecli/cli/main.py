@@ -17,7 +17,7 @@ import click
 from ptreecli import __version__
 from ptreecli.cli.commands import Commands
 from ptreecli.cli.render import terminal
-from ptreecli.errors import PtreeError, PtreeWarning
+from ptreecli.errors import PtreeError, PtreeWarning, RefusalError
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -77,6 +77,10 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 
 def _report(error: Exception) -> int:
+    if isinstance(error, RefusalError):
+        hint = f"{error.hint or ''} To go on all the same, add --allow {error.code}.".lstrip()
+        terminal.complain("error", f"{error.summary} [{error.code}]", hint)
+        return error.exit_code
     if isinstance(error, PtreeError):
         terminal.complain("error", error.summary, error.hint)
         return error.exit_code

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from ptreecli.errors import StorageError
-from ptreecli.findings import LeftOut
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import Companion
+from ptreecli.formats.contents import by_folder
 from ptreecli.storage.litter import is_litter
 from ptreecli.storage.store import Location, folders_above
 
@@ -16,12 +16,12 @@ _NO_FILE = "not a file, but an empty or closed folder, a link or a device"
 
 
 def account(checkpoint: Checkpoint) -> None:
-    """Add the companions to its extras, and all else to its `left_out`.
+    """Add the companions to its contents, and name all else as left out.
 
     Opening does not do this, since it takes a listing that most readers have no use for.
     """
-    folder, named = checkpoint.location, {each.name for each in checkpoint.left_out}
-    files, used, strays = dict(checkpoint.extras.files), [], {}
+    folder, named = checkpoint.location, {each.name for each in checkpoint.contents.left_out}
+    files, used, strays = dict(checkpoint.contents.files), [], {}
     keys = sorted(folder.store.names(folder.key)) if folder.span() is None else []
     for key in keys:
         if checkpoint.owns(key) and not checkpoint.home_of(key):
@@ -38,17 +38,8 @@ def account(checkpoint: Checkpoint) -> None:
             files[key] = Companion.of_file(folder / key, home)
         else:
             strays[key] = _FOREIGN
-    checkpoint.extras = checkpoint.extras._replace(files=files)
-    checkpoint.left_out += by_folder(strays, [*used, *files] if strays else ())
-
-
-def by_folder(reasons: Mapping[str, str], kept: Iterable[str] = ()) -> list[LeftOut]:
-    """These files as left out. A folder in which nothing is `kept` stands for all that it holds."""
-    shared = {parent for key in kept for parent in folders_above(key)}
-    found: dict[str, str] = {}
-    for key, reason in reasons.items():
-        found.setdefault(next((at for at in folders_above(key) if at not in shared), key), reason)
-    return [LeftOut(*each) for each in found.items()]
+    checkpoint.update(files=files, sources=[checkpoint.opened_as])
+    checkpoint.leave_out(*by_folder(strays, [*used, *files]))
 
 
 def _inside(folder: Location) -> Iterable[str]:

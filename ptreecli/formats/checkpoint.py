@@ -5,59 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ptreecli.errors import DamageError, PtreeError
 from ptreecli.findings import Finding, LeftOut
-from ptreecli.formats.companions import Companion
+from ptreecli.formats.contents import Contents
 from ptreecli.storage.store import Location
 from ptreecli.tree.branches import lookup, open_node
 from ptreecli.tree.jax_nodes import register_with_jax
 from ptreecli.tree.nodes import ABSENT, Opaque, unnoted
-from ptreecli.tree.paths import Key, Path, PathLike, quote
+from ptreecli.tree.paths import Path, PathLike, quote
 from ptreecli.tree.stored import leaves
 
 DAMAGED = Opaque("damaged")
 """Stands in a tree for a leaf that could not be opened. `faults` has the reason."""
-
-
-class Attachment(NamedTuple):
-    """A JSON item of an Orbax step: its document, and how Orbax had stored it."""
-
-    value: Any
-    file: str
-    handler: str | None
-
-
-class Extras(NamedTuple):
-    """What travels with a tree from one checkpoint to the next."""
-
-    metadata: Mapping[str, Any] = {}  # The user's own.
-    attachments: Mapping[str, Attachment] = {}
-    items: tuple[str, ...] = ()  # Orbax's names for the tree, or for its top-level parts.
-    files: Mapping[str, Companion] = {}  # By their keys below the checkpoint's folder.
-    attributes: Mapping[tuple[Key, ...], Mapping[str, Any]] = {}  # Of zarr groups, by path.
-    layout: Mapping[str, Any] = {}  # JSON, in which a reader tells its own format's writer more.
-
-    def within(self, tree: Any, text: str) -> str:
-        """A path or a pattern in `tree`. A step's only item is the root, but may be named too."""
-        if len(self.items) != 1 or lookup(tree, Path(*self.items))[1] is not ABSENT:
-            return text
-        item = quote(self.items[0])
-        return "" if text == item else text.removeprefix(item + ".")
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields that every format with a description holds."""
-        attachments = {name: each._asdict() for name, each in self.attachments.items()}
-        return {"metadata": dict(self.metadata), "attachments": attachments, "items": self.items}
-
-    @classmethod
-    def from_json(cls, document: Any) -> Extras:
-        attachments = {
-            name: Attachment(each["value"], str(each["file"]), each["handler"])
-            for name, each in document["attachments"].items()
-        }
-        return cls(dict(document["metadata"]), attachments, tuple(map(str, document["items"])))
 
 
 class Checkpoint:
@@ -74,18 +35,13 @@ class Checkpoint:
         self.steps: list[int] = []
         self.inner_steps: dict[int, Location] = {}
         """The steps that lie in the folder of a final model."""
-        self.tree: Any = {}
-        self.whole_tree: Any = None
-        """What `tree` was before a selection narrowed it, if one has."""
-        self.extras = Extras()
+        self.contents = Contents({})
         self.details: list[str] = []
         """Words on the variant of the format."""
         self.stored_bytes: int | None = None
         self.step: int | None = None
         self.other_items: list[str] = []
         """Parts that are not in the tree: an optimiser's file, or an Orbax item that is no tree."""
-        self.left_out: list[LeftOut] = []
-        """What lies with it, and is neither read nor a companion. `account` completes this."""
         self.faults: list[PtreeError] = []
         """Damage that keeps it from being used. Readers go on past it, so that all is reported."""
         self.item_faults: list[PtreeError] = []
@@ -99,19 +55,35 @@ class Checkpoint:
         self.home_of: Callable[[str], str | None] = lambda key: None
         """The home of such a file, if it is a companion."""
 
+    def update(self, **fields: Any) -> None:
+        """For readers: set these fields of its contents."""
+        self.contents = self.contents.replace(**fields)
+
+    def leave_out(self, *lost: LeftOut) -> None:
+        """For readers: these lie with it, and are neither read nor companions."""
+        self.update(left_out=[*self.contents.left_out, *lost])
+
+    @property
+    def tree(self) -> Any:
+        return self.contents.tree
+
+    @tree.setter
+    def tree(self, tree: Any) -> None:
+        self.update(tree=tree)
+
     @property
     def metadata(self) -> Mapping[str, Any]:
         """Orbax's custom metadata, safetensors' `__metadata__`, or a zarr group's attributes."""
-        return self.extras.metadata
+        return self.contents.metadata
 
     @property
     def attachments(self) -> dict[str, Any]:
         """The JSON items of an Orbax step, by name."""
-        return {name: each.value for name, each in self.extras.attachments.items()}
+        return {name: each.value for name, each in self.contents.attachments.items()}
 
     def leaves(self) -> list[tuple[Path, Any]]:
         """Every array, scalar, None and empty container, with its path."""
-        return leaves(self.tree)
+        return list(self.contents.leaves)
 
     def insist_on(self, part: Any) -> None:
         """Raise if this part of the tree takes in an item that is lost."""
@@ -133,7 +105,7 @@ class Checkpoint:
 
     def _path(self, path: PathLike) -> Path:
         parsed = Path.parse(path)
-        is_item = self.extras.within(self.tree, parsed.quoted()) != parsed.quoted()
+        is_item = self.contents.within(parsed.quoted()) != parsed.quoted()
         return Path.of(parsed.keys[1:]) if is_item else parsed
 
     def __getitem__(self, path: PathLike) -> Any:

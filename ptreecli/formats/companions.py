@@ -13,8 +13,10 @@ from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.raw import RawArray
+from ptreecli.lazy.ties import are_equal
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
+from ptreecli.units import MiB
 
 _BYTE = BY_TAG["u8"]
 
@@ -40,6 +42,12 @@ class Companion(NamedTuple):
 
     def read(self) -> bytes:
         return self.data.read().tobytes()
+
+    def is_same(self, other: Companion | None) -> bool:
+        """Large files are not compared, and count as different."""
+        if other is None or other is self:
+            return other is self
+        return self.data.size <= 64 * MiB and are_equal(self.data, other.data)
 
 
 def path_of(name: str) -> Path:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.steps import Session, Step
-from ptreecli.formats.checkpoint import Extras
+from ptreecli.formats.contents import Contents
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path
+
+_NO_ROOM = "no room in this output"
 
 
 class WriteOptions(NamedTuple):
@@ -37,17 +39,35 @@ class Writer(ABC):
     """It stores all companions and attributes itself."""
 
     @abstractmethod
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
         """Write nothing yet, and refuse whatever the format cannot hold."""
 
     @classmethod
-    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+    def writes_folder(cls, contents: Contents, options: WriteOptions) -> bool:
         """Whether the output is a folder, and not one file."""
         return True
 
     @classmethod
-    def of(cls, tree: Any, extras: Extras, options: WriteOptions) -> Writer:
-        return cls(tree, extras, options)
+    def of(cls, contents: Contents, options: WriteOptions) -> Writer:
+        return cls(contents, options)
+
+    def holding(self, contents: Contents, beside: Collection[str]) -> Contents:
+        """`contents` with all that this output has no room for named as left out. The files
+        `beside` are written next to the tree."""
+        groups = [keys for keys in contents.attributes if keys]  # The root's are the metadata.
+        if self.holds_everything:
+            paths = [path.keys for path, _ in contents.leaves] if groups else []
+            present = {keys[:n] for keys in paths for n in range(len(keys) + 1)}
+            gone = [_attributes_of(Path.of(keys)) for keys in groups if keys not in present]
+            return contents.leaving_out(gone, "the group is gone, or has moved")
+        contents = contents.without_files(contents.files.keys() - beside, _NO_ROOM)
+        if not self.holds_metadata:
+            # `format` only tells the Hub's loaders which framework a safetensors file is for.
+            metadata = ["the metadata"] if contents.metadata.keys() - {"format"} else []
+            contents = contents.leaving_out([*contents.attachments, *metadata], _NO_ROOM)
+        labelled = [p for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names]
+        names = map(_attributes_of, [*map(Path.of, groups), *labelled])
+        return contents.leaving_out(names, "no room for zarr attributes in this output")
 
     def begin(self, output: Destination) -> None:  # noqa: B027
         """Write what must be there before any step runs."""
@@ -55,3 +75,7 @@ class Writer(ABC):
     @abstractmethod
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
         """Write last of all the files that make the output open, given each step's result."""
+
+
+def _attributes_of(path: Path) -> str:
+    return f"the attributes of {path.quoted()}"

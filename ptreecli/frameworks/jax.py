@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType, element_type
+from ptreecli.arrays.facts import Facts
 from ptreecli.arrays.windows import Shape
 from ptreecli.errors import UsageError
 from ptreecli.frameworks.pieces import Pieces, Process
@@ -32,9 +33,9 @@ def take_apart(array: Any) -> Pieces:
         sharding = Placement.of_jax(array.sharding).note(array.ndim)
     except UsageError:
         sharding = None  # Any sharding can be saved, though not every one can be spelled.
-    notes, shards = {"sharding": sharding, "prng_impl": impl}, distinct_shards(array)
+    facts, shards = Facts(prng_impl=impl, sharding=sharding), distinct_shards(array)
     process = None if array.is_fully_addressable else this_process()
-    return Pieces(element_type(array.dtype), array.shape, shards, _to_host, notes, process, _keep)
+    return Pieces(element_type(array.dtype), array.shape, shards, _to_host, facts, process, _keep)
 
 
 def this_process() -> Process:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import element_type
+from ptreecli.arrays.facts import Facts
 from ptreecli.arrays.windows import whole
 from ptreecli.errors import UsageError
 from ptreecli.frameworks.pieces import Pieces
@@ -14,12 +15,12 @@ from ptreecli.sharding.sharded import Sharded, distinct_shards
 
 def take_apart(value: Any) -> Pieces:
     if isinstance(value, Sharded):
-        notes, process = {"sharding": value.placement.note(value.ndim)}, None
+        facts, process = Facts(sharding=value.placement.note(value.ndim)), None
         if not all(device.local for device in value.placement.devices):
             from ptreecli.frameworks import jax
 
             process = jax.this_process()
-        return Pieces(value.element, value.shape, distinct_shards(value), _to_host, notes, process)
+        return Pieces(value.element, value.shape, distinct_shards(value), _to_host, facts, process)
     if hasattr(value, "mask") and np.ma.is_masked(value):
         hint = "Save its data and its mask as two arrays."
         raise UsageError("save: the mask of a masked array would be lost", hint=hint)

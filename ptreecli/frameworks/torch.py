@@ -11,6 +11,7 @@ from ptreecli.arrays import windows
 from ptreecli.arrays.bits import bits_of, split_nibbles
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import BY_NAME, ElementType
+from ptreecli.arrays.facts import Facts
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.errors import MissingExtraError, UsageError
 from ptreecli.frameworks.pieces import Pieces, Process
@@ -60,13 +61,13 @@ def take_apart(tensor: Any) -> Pieces:
     if local.numel() and not local.untyped_storage().nbytes():
         hint = "Save the model's state_dict(), not the parameters that FSDP has freed."
         raise UsageError("save: the tensor's memory has been freed", hint=hint)
-    notes, process = {"torch_dtype": raw_dtype(tensor)}, None
+    facts, process = Facts(torch_dtype=raw_dtype(tensor)), None
     if _is_distributed(tensor):
-        notes["sharding"] = _sharding(tensor)
+        facts = facts._replace(sharding=_sharding(tensor))
         if tensor.device_mesh.size() > 1:
             process = Process(torch.distributed.get_rank(), torch.distributed.get_world_size())
     shards = {} if window is None else {window: local}
-    return Pieces(BY_NAME[dtype_name(tensor)], shape, shards, _to_host, notes, process)
+    return Pieces(BY_NAME[dtype_name(tensor)], shape, shards, _to_host, facts, process)
 
 
 def to_numpy(tensor: Any) -> Array:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.casting import cast_into, check_cast, count_flushed
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType, element_type
+from ptreecli.arrays.facts import NO_FACTS, Facts, Kept
 from ptreecli.arrays.shaped import Shaped
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.findings import Finding
@@ -21,16 +22,6 @@ from ptreecli.lazy.scratch import Scratch
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import leaves
-
-
-class Notes(TypedDict, total=False):
-    """What a checkpoint says about an array. Manifests and `inspect` spell them just so."""
-
-    prng_impl: str  # It holds the words of typed JAX keys, of this generator.
-    sharding: str  # As in `-,model on data=2,model=4`.
-    tie: str  # The path of an array that is the same one.
-    torch_dtype: str  # It holds the bits of this dtype of PyTorch's, such as complex32.
-    encoding: str  # Its numbers are not the values, but stand for them, as in `Q4_K[4096, 1024]`.
 
 
 class ArrayLeaf(Shaped):
@@ -46,11 +37,7 @@ class ArrayLeaf(Shaped):
     origin: Location | None = None
     """The file or folder that a stored leaf lies in."""
 
-    notes: Notes = {}  # noqa: RUF012 (It is replaced, never changed.)
-
-    records: Mapping[str, str] = {}
-    """What a format says about it that only the same format's writer understands, as JSON text."""
-
+    facts: Facts = NO_FACTS
     _fixed: bool | None = None
 
     def __init__(self, element: ElementType, shape: Shape) -> None:
@@ -145,15 +132,12 @@ class ArrayLeaf(Shaped):
         return super().fixed if self._fixed is None else self._fixed
 
     def annotated(
-        self,
-        *,
-        fixed: bool | None = None,
-        notes: Notes | None = None,
-        records: Mapping[str, str] = {},
+        self, facts: Facts | None = None, *, fixed: bool | None = None, **changed: Any
     ) -> Self:
-        """The same data with another role, or with more notes or records."""
+        """The same data with another role, with other facts, or with some of them changed."""
         other = copy.copy(self)
-        other.notes, other.records = self.notes | (notes or {}), {**self.records, **records}
+        facts = self.facts if facts is None else facts
+        other.facts = facts._replace(**changed) if changed else facts
         other._fixed = self._fixed if fixed is None else fixed
         return other
 
@@ -223,7 +207,7 @@ class ArrayLeaf(Shaped):
 
 class ElementwiseArray(ArrayLeaf):
     """A formula of its inputs, which broadcast, rounded once to `element`. The shape, role and
-    sharding are those of `like`. `label` names it in warnings. It is in this file because any
+    facts are those of `like`. `label` names it in warnings. It is in this file because any
     leaf's `astype` makes one."""
 
     def __init__(
@@ -236,9 +220,8 @@ class ElementwiseArray(ArrayLeaf):
     ) -> None:
         super().__init__(element, like.shape)
         self.formula, self.inputs, self._fixed = formula, tuple(inputs), like.fixed
-        self.records = like.records
-        if sharding := like.notes.get("sharding"):
-            self.notes = {"sharding": sharding}
+        kept: list[Kept] = ["shape", "values"] if isinstance(formula, Identity) else ["shape"]
+        self.facts = like.facts.after(kept, None)
         self._tile, self._label = like.tile, label or like.signature
 
     def fingerprint(self) -> object:
@@ -281,10 +264,7 @@ class ElementwiseArray(ArrayLeaf):
 
 def cast(leaf: ArrayLeaf, element: ElementType, label: str | None = None) -> ArrayLeaf:
     check_cast(leaf.element, element)
-    result = ElementwiseArray(Identity(), [leaf], leaf, element, label)
-    if encoding := leaf.notes.get("encoding"):  # A cast does not dequantise.
-        result.notes = result.notes | {"encoding": encoding}
-    return result
+    return ElementwiseArray(Identity(), [leaf], leaf, element, label)
 
 
 def arrays_of(

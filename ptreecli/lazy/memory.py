@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.bits import normalise
@@ -10,7 +10,7 @@ from ptreecli.arrays.deferred import Array
 from ptreecli.arrays.windows import Window
 from ptreecli.errors import UsageError
 from ptreecli.frameworks.table import take_apart
-from ptreecli.lazy.leaf import ArrayLeaf, Notes
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.tree.values import sort_of
 
@@ -26,7 +26,7 @@ class HeldArray(ArrayLeaf):
     def __init__(self, value: Any) -> None:
         self.pieces = take_apart(value.to_array() if sort_of(value) == "const" else value)
         super().__init__(self.pieces.element, self.pieces.shape)
-        self.notes = cast(Notes, {name: note for name, note in self.pieces.notes.items() if note})
+        self.facts = self.pieces.facts
 
     def fingerprint(self) -> object:
         return (block.tobytes() for _, block in self.blocks(windows.whole(self.shape), Scratch()))

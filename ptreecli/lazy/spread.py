@@ -26,7 +26,7 @@ class SpreadArray(ArrayLeaf):
         self, own: HeldArray, holders: Mapping[Window, Sequence[int]], file_bytes: int
     ) -> None:
         super().__init__(own.element, own.shape)
-        self.notes, self.records, self._fixed = own.notes, own.records, own.fixed
+        self.facts, self._fixed = own.facts, own.fixed
         self.own, self.holders, self.file_bytes = own, holders, file_bytes
         self.received: dict[Window, ArrayLeaf] = {}
         self.spans = [sorted({shard[axis] for shard in holders}) for axis in range(self.ndim)]

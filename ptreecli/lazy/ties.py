@@ -27,18 +27,13 @@ def update_ties(before: Any, after: Any) -> Any:
         if not isinstance(leaf, ArrayLeaf) or not (tie := _tie_of(leaf)):
             return leaf
         moved = paths.get((partners[tie], leaf.element)) if tie in partners else None
-        if moved == leaf.notes.get("tie"):
-            return leaf
-        other = leaf.annotated(notes={"tie": moved or ""})
-        if not moved:
-            del other.notes["tie"]
-        return other
+        return leaf if moved == leaf.facts.tie else leaf.annotated(tie=moved)
 
     return map_leaves(after, update)
 
 
 def _tie_of(leaf: ArrayLeaf) -> str | None:
-    return leaf.notes.get("tie") or _uncast(leaf).notes.get("tie")
+    return leaf.facts.tie or _uncast(leaf).facts.tie
 
 
 def _uncast(leaf: ArrayLeaf) -> ArrayLeaf:
@@ -49,8 +44,8 @@ def _uncast(leaf: ArrayLeaf) -> ArrayLeaf:
 def true_ties(arrays: Sequence[tuple[Path, ArrayLeaf]]) -> dict[ArrayLeaf, ArrayLeaf]:
     """The partner of each tied array, for a writer that stores the two once. A note may be stale,
     as after a merge that replaced one of them, so it counts only if the values bear it out."""
-    untied = {path.quoted(): leaf for path, leaf in arrays if "tie" not in leaf.notes}
-    pairs = [(leaf, untied.get(leaf.notes["tie"])) for _, leaf in arrays if "tie" in leaf.notes]
+    untied = {path.quoted(): leaf for path, leaf in arrays if not leaf.facts.tie}
+    pairs = [(leaf, untied.get(leaf.facts.tie)) for _, leaf in arrays if leaf.facts.tie]
     return {leaf: partner for leaf, partner in pairs if partner and are_equal(leaf, partner)}
 
 

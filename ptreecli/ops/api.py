@@ -24,6 +24,7 @@ from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.validate import validate as validating
 from ptreecli.ops.write.write import Output
+from ptreecli.refusals import allowing
 from ptreecli.units import parse_size
 
 Texts = str | Sequence[str]
@@ -31,7 +32,7 @@ Rules = Texts | Mapping[str, Any]
 """`"a=b"`, a list of such, or `{"a": "b"}`."""
 
 
-class Report(SimpleNamespace):
+class Result(SimpleNamespace):
     """The fields of the command's JSON, as attributes. `vars(report)` is that JSON."""
 
     def __bool__(self) -> NoReturn:
@@ -72,7 +73,8 @@ def convert(
     jobs: int | None = None,
     resume: bool = False,
     client: Any = None,
-) -> Report:
+    allow: Texts = (),
+) -> Result:
     """Write a checkpoint in another format, with any edits, in bounded memory.
 
     The format is `format`, else the one that the suffix of `output` names, else zarr. `cast` is a
@@ -103,14 +105,15 @@ def convert(
         keep_sharding=keep_sharding,
         config=_rules(config, json.dumps),
         config_from=config_from,
+        resources=Resources(parse_size(max_memory), jobs, client),
     )
     request = converting.Conversion(
         Selection(step, subtree, _texts(select), _texts(drop)),
         edits,
         how.sized(chunk_size, max_shard_size),
-        Resources(parse_size(max_memory), jobs, client),
     )
-    return Report(**converting.convert(source, output, request).to_json())
+    with allowing(allow):
+        return Result(**converting.convert(source, output, request).to_json())
 
 
 def diff(
@@ -127,7 +130,7 @@ def diff(
     max_memory: int | str = DEFAULT_BUDGET,
     jobs: int | None = None,
     client: Any = None,
-) -> Report:
+) -> Result:
     """How two checkpoints differ, whatever their formats: see the report's `equal` and `changes`.
 
     Without a tolerance, values must agree bit for bit. Two `subtree`s are one for each side.
@@ -136,7 +139,7 @@ def diff(
     checks = diffing.Comparing(structure, atol, rtol, _texts(subtree or ()))
     selection = Selection(step, None, _texts(select), _texts(drop))
     executor = Resources(parse_size(max_memory), jobs, client).executor(sources)
-    return Report(**diffing.to_json(diffing.compare(sources, checks, selection, executor)))
+    return Result(**diffing.to_json(diffing.compare(sources, checks, selection, executor)))
 
 
 def validate(
@@ -153,7 +156,7 @@ def validate(
     max_memory: int | str = DEFAULT_BUDGET,
     jobs: int | None = None,
     client: Any = None,
-) -> Report:
+) -> Result:
     """Find damage in checkpoints, or in every step of a run: see the report's `ok` and `findings`.
 
     Damage is reported, not raised. With `strict`, warnings count against `ok` too.
@@ -163,7 +166,7 @@ def validate(
     selection = Selection(step, subtree, _texts(select), _texts(drop))
     checks = validating.Checks(quick, finite, against, selection)
     executor = Resources(parse_size(max_memory), jobs, client).executor(sources)
-    return Report(**verdicts_to_json(validating.validate(sources, checks, executor), strict=strict))
+    return Result(**verdicts_to_json(validating.validate(sources, checks, executor), strict=strict))
 
 
 def _paths(given: Where | Sequence[Where]) -> tuple[Where, ...]:

@@ -12,7 +12,8 @@ from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.indexing import parse_slices
 from ptreecli.engine.executor import Executor
 from ptreecli.errors import UsageError, blaming
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.npz.writer import NpyWriter
 from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -95,4 +96,4 @@ def save_npy(
     if not isinstance(leaf, ArrayLeaf):
         raise UsageError(f"npy cannot hold {describe(leaf)}", file=target)
     options, inputs = WriteOptions(executor.budget, target.name), [checkpoint.opened_as]
-    run_job(Job(leaf, Extras(), target, NpyWriter, options, inputs, force=force), executor)
+    run_job(Job(Contents(leaf, sources=inputs), target, NpyWriter, options, executor, force))

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ptreecli.editing.contents import subtree, with_ties
 from ptreecli.engine.sources import warn_of
+from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import path_of
 from ptreecli.formats.detect.examine import examine, pick_step, run_of
-from ptreecli.formats.rearrange import take_subtree
-from ptreecli.lazy.ties import update_ties
 from ptreecli.ops.runs.steps import StepChoice, resolve_step
 from ptreecli.storage.locate import locate
 from ptreecli.tree import surgery
@@ -77,31 +77,32 @@ def open_all(
 def name_items(checkpoints: Sequence[Checkpoint]) -> None:
     """Beside a step of several items, one that has only one of them is keyed by its name too."""
     for checkpoint, other in itertools.permutations(checkpoints, 2):
-        own, theirs = checkpoint.extras.items, other.extras.items
+        own, theirs = checkpoint.contents.items, other.contents.items
         if (
             len(own) == 1 < len(theirs)
             and own[0] in theirs
-            and not checkpoint.extras.within(checkpoint.tree, own[0])
+            and not checkpoint.contents.within(own[0])
         ):
-            checkpoint.tree, checkpoint.extras = (
-                {own[0]: checkpoint.tree},
-                checkpoint.extras._replace(items=theirs),
-            )
+            checkpoint.update(tree={own[0]: checkpoint.tree}, items=theirs)
 
 
 def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
 
-    originals = [checkpoint.tree for checkpoint in checkpoints]
     for checkpoint in checkpoints:
-        checkpoint.stored_bytes, checkpoint.whole_tree = None, checkpoint.tree
-        if selection.subtree:
-            take_subtree(checkpoint, selection.subtree)
+        checkpoint.stored_bytes = None
+        checkpoint.update(original=checkpoint.contents.original or checkpoint.contents)
+        try:
+            if selection.subtree:
+                checkpoint.contents = subtree(checkpoint.contents, selection.subtree)
+        except UsageError as error:
+            error.file = str(checkpoint.location)
+            raise
     for edit, texts in ((surgery.select, selection.select), (surgery.drop, selection.drop)):
         matching: list[list[Pattern]] = [[] for _ in checkpoints]
         for text in texts:
             found = False
             for each, matched in zip(checkpoints, matching, strict=True):
-                pattern = Pattern.parse(each.extras.within(each.tree, text))
+                pattern = Pattern.parse(each.contents.within(text))
                 if pattern.matches(each.tree) or pattern.matches(split_keys(each.tree)):
                     matched.append(pattern)
                     found = True
@@ -112,20 +113,20 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
                 find(split_keys(checkpoints[0].tree), text)  # Raises, and suggests near names.
         for checkpoint, matched in zip(checkpoints, matching, strict=True):
             if texts:
-                checkpoint.tree = across_dots(partial(edit, patterns=matched), checkpoint.tree)
-    for checkpoint, original in zip(checkpoints, originals, strict=True):
-        checkpoint.tree = update_ties(original, checkpoint.tree)
+                tree = across_dots(partial(edit, patterns=matched), checkpoint.tree)
+                checkpoint.contents = with_ties(checkpoint.contents, tree)
+                checkpoint.update(is_part=checkpoint.contents.is_part or edit is surgery.select)
 
 
 def _drop_companions(checkpoint: Checkpoint, pattern: Pattern) -> int:
     """Returns how many files, attachments and left-out things `pattern` took."""
-    extras = checkpoint.extras
-    names = [*extras.files, *extras.attachments, *[each.name for each in checkpoint.left_out]]
+    contents = checkpoint.contents
+    names = [*contents.files, *contents.attachments, *[each.name for each in contents.left_out]]
     gone = {name for name in names if name == str(pattern) or pattern.covers(path_of(name))}
-    checkpoint.left_out = [each for each in checkpoint.left_out if each.name not in gone]
-    checkpoint.extras = extras._replace(
-        files={name: each for name, each in extras.files.items() if name not in gone},
-        attachments={name: each for name, each in extras.attachments.items() if name not in gone},
+    checkpoint.update(
+        left_out=[each for each in contents.left_out if each.name not in gone],
+        files={name: each for name, each in contents.files.items() if name not in gone},
+        attachments={name: each for name, each in contents.attachments.items() if name not in gone},
     )
     return len(gone)
 

@@ -11,15 +11,9 @@ from typing import Any, Self
 
 from ptreecli.engine.executor import DEFAULT_BUDGET
 from ptreecli.engine.group import PEERS, TIMEOUT, Membership
-from ptreecli.errors import (
-    DamageError,
-    FormatError,
-    NotFoundError,
-    UsageError,
-    warn,
-)
-from ptreecli.formats.checkpoint import Extras
+from ptreecli.errors import DamageError, FormatError, NotFoundError, UsageError, warn
 from ptreecli.formats.common.probe import Probe
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.runs import find_run
 from ptreecli.formats.detect.table import recognise
 from ptreecli.frameworks.table import job_process
@@ -102,20 +96,13 @@ class Run:
         `metrics` are numbers or 0-d arrays. They and `metadata` are taken from the first process.
         """
         self.wait()
-        step, extras = _checked_step(step), checked_metadata(metadata or {})
+        step, noted = _checked_step(step), checked_metadata(metadata or {})
         if metrics is not None:
-            extras["metrics"] = checked_metadata(_numbers("metrics", metrics))
+            noted["metrics"] = checked_metadata(_numbers("metrics", metrics))
         membership = self._membership._replace(process=self._membership.process or job_process())
-        output, path = Output("zarr", force, compress=self._compress), f"{self._path}/{step}"
-        request = Save(
-            stored_tree(walk, tree),
-            Extras(extras),
-            path,
-            output,
-            self._resources,
-            membership,
-            leading=self._tidying(step),
-        )
+        output = Output("zarr", force, compress=self._compress, resources=self._resources)
+        contents, path = Contents(stored_tree(walk, tree), noted), f"{self._path}/{step}"
+        request = Save(contents, path, output, membership, self._tidying(step))
         self._saving = request.start() if background else request.run()
         return self._saving
 

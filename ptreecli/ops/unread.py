@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ptreecli.errors import FormatError
+from ptreecli.formats.contents import Contents
 from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import Path, listing
-from ptreecli.tree.stored import leaves
 
 
-def unread_objects(tree: Any, file: object = None) -> dict[Path, Opaque]:
+def unread_objects(contents: Contents, file: object = None) -> dict[Path, Opaque]:
     """Those without array data, which a job may pass over if it says so. Any other raises."""
-    unread = dict(leaves(tree, lambda leaf: isinstance(leaf, Opaque)))
+    unread = {path: leaf for path, leaf in contents.leaves if isinstance(leaf, Opaque)}
     if paths := [path for path, leaf in unread.items() if leaf.holds_arrays]:
         message = f"is {unread[paths[0]].description}, whose data ptree cannot read"
         message += f" (nor that of {listing(paths[1:], 5)})" if paths[1:] else ""

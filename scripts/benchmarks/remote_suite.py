@@ -152,7 +152,6 @@ def terabyte(bench):
 def native_terabyte(bench):
     """The same arrays and chunks, in shards of holes."""
     import ptreecli as pt
-    from ptreecli.formats.checkpoint import Extras
     from ptreecli.formats.writer import WriteOptions
     from ptreecli.formats.zarr.native.writer import ZarrWriter
     from ptreecli.storage.locate import locate
@@ -161,7 +160,7 @@ def native_terabyte(bench):
     if (root / "zarr.json").exists():
         return root
     options = WriteOptions(512 * MiB, chunk_size=500 * 5000 * 4)
-    writer, results = ZarrWriter(pt.open(terabyte(bench)).tree, Extras(), options), []
+    writer, results = ZarrWriter(pt.open(terabyte(bench)).contents, options), []
     for _, step in writer.steps:
         for part in step.parts:
             start, stop = part.window[0]

@@ -4,8 +4,7 @@ from math import inf, isfinite, nan
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.arrays.casting import cast_into, check_cast
 from ptreecli.arrays.dtypes import BY_TAG, ELEMENT_TYPES

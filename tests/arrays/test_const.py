@@ -10,8 +10,7 @@ from math import inf, nan
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.arrays.const import CONST_TAGS, Const, ConstType
 from ptreecli.arrays.dtypes import BY_TAG, ELEMENT_TYPES

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.arrays.const import CONST_TAGS, Const
 from ptreecli.arrays.dtypes import BY_TAG, ELEMENT_TYPES

@@ -116,7 +116,7 @@ def test_revision_2_needs_an_anchor(ptree):
     assert result["expectation"] == 0.125
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_eval_gives_phasics_numbers_however_rewards_are_written(encoding, ptree, tmp_path, root):
     case = expected("multi_scc")["cases"][-1]
     theta, words = ",".join(map(str, case["theta"])), [str(r) for r in case["rewards"]]

@@ -55,7 +55,7 @@ def test_a_graph_that_phasic_kept_names_its_tape():
     assert (FIXTURES / "cache-root" / TAPES / f"{cache.read_graph(path).key}.bin").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_every_form_of_the_json_is_the_same_graph(encoding, tmp_path):
     fields = serialized("multi_scc")
     text = json.dumps(fields, indent=1).replace("\n", "\r\n")

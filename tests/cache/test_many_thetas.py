@@ -1,8 +1,7 @@
 import json
 
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 from ptreecli import cache
 from ptreecli.cache.user_files import parse_thetas
@@ -30,7 +29,7 @@ def test_each_result_is_that_of_a_call_of_its_own(ptree):
     assert ptree("cache", "eval", GRAPH, *options, "--sojourn").out.count("  4 0\n") == 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [

@@ -13,15 +13,7 @@ from ptreecli import cache
 from ptreecli.cache.tapes.program import ADD
 from ptreecli.cache.tapes.reader import read_tape
 from scripts.benchmarks.cache_models import coalescent, two_islands
-from tests.cache.samples import (
-    FIXTURES,
-    NAMES,
-    TAPES,
-    assert_close,
-    chain,
-    components,
-    serialized,
-)
+from tests.cache.samples import FIXTURES, NAMES, TAPES, assert_close, chain, components, serialized
 
 # phasic has no public call that adds the constant edge of `aux_loop` in a given place.
 GRAPHS = {name: serialized(name) for name in NAMES if name != "aux_loop"}

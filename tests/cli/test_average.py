@@ -3,13 +3,12 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 from safetensors.numpy import load_file, save_file
 
 import ptreecli as pt
-from ptreecli.edits.arithmetic.methods import Method, merged_array
+from ptreecli.editing.arithmetic.methods import Method, merged_array
 from ptreecli.lazy.memory import HeldArray
 from tests.ops.sharding_support import watching
 from tests.support import assert_same, normal, saved

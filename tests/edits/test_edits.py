@@ -11,8 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli import edits
@@ -103,12 +102,12 @@ def test_lazy_leaves_stay_lazy_and_moved_ones_stay_the_same_objects(tmp_path):
 
 def test_a_tie_follows_its_partner_and_ends_with_it():
     embed = HeldArray(numbered(2, 3))
-    tree = {"embed": embed, "head": embed.annotated(notes={"tie": "embed"})}
-    assert edits.rename(tree, "embed", "a.b")["head"].notes == {"tie": "a.b"}
+    tree = {"embed": embed, "head": embed.annotated(tie="embed")}
+    assert edits.rename(tree, "embed", "a.b")["head"].facts.notes == {"tie": "a.b"}
     assert edits.rename(tree, "head", "out")["out"] is tree["head"]
-    assert edits.transpose(tree, "embed")["head"].notes == {}
-    assert edits.transpose(tree, "head")["head"].notes == {}
-    assert edits.drop(tree, "embed")["head"].notes == {}
+    assert edits.transpose(tree, "embed")["head"].facts.notes == {}
+    assert edits.transpose(tree, "head")["head"].facts.notes == {}
+    assert edits.drop(tree, "embed")["head"].facts.notes == {}
 
 
 def without(tree, number, name):

@@ -46,7 +46,7 @@ def recipe(folder, *steps):
 def test_the_llama_recipe_goes_to_orbax_and_back(ptree, llama, tmp_path):
     (folder, weights), flax, back = llama, tmp_path / "flax", tmp_path / "back"
     (warning,) = ptree("convert", folder, flax, "--to", "orbax", "--recipe", LLAMA).err.splitlines()
-    assert warning.startswith("warning: left out config.json, tokenizer.json:")
+    assert warning.startswith("left out config.json, tokenizer.json:")
     assert_same(ocp.StandardCheckpointer().restore(flax), {"params": scanned(weights)})
     ptree("convert", flax, back, "--to", "safetensors", "--recipe", LLAMA, "--reverse")
     assert_same(safetensors.numpy.load_file(back / "model.safetensors"), weights)
@@ -223,12 +223,13 @@ def test_a_bad_file_is_named(ptree, small, tmp_path, content, message):
     assert str(file) in error and message.lower() in error.lower()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_encodings_and_line_ends_change_nothing(tmp_path, encoding, newline):
-    text = '# Größe\n[[step]]\nrename = "a"\nto = "ä"\n'
-    (tmp_path / "recipe.toml").write_bytes(text.replace("\n", newline).encode(encoding))
-    assert edits.apply_recipe({"a": 1}, tmp_path / "recipe.toml") == {"ä": 1}
+def test_a_recipe_as_windows_saves_it(tmp_path):
+    text, file = '# Größe\r\n[[step]]\r\nrename = "a"\r\nto = "ä"\r\n', tmp_path / "recipe.toml"
+    file.write_bytes(text.encode("utf-8-sig"))
+    assert edits.apply_recipe({"a": 1}, file) == {"ä": 1}
+    file.write_bytes(text.encode("utf-16"))
+    with pytest.raises(pt.PtreeError, match="Save it as UTF-8"):
+        edits.apply_recipe({"a": 1}, file)
 
 
 @pytest.mark.filterwarnings("default::ptreecli.errors.PtreeWarning")

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from tests.arithmetic.models import SIZES, TOKENS, llama, loaded

@@ -15,12 +15,9 @@ import pytest
 import safetensors.numpy
 
 import ptreecli as pt
-from ptreecli.engine import dask_client as cluster
-from ptreecli.engine import dask_worker as worker
-from ptreecli.engine import tasks
+from ptreecli.engine import dask_client as cluster, dask_worker as worker, tasks
 from ptreecli.engine.tasks import Task
 from ptreecli.errors import StorageError
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.ops.write.write import Output, write
 from ptreecli.storage.bucket.downloads import Download
 from ptreecli.units import KiB, MiB
@@ -32,7 +29,7 @@ TREE = {f"w{n:02}": normal((128, 256), n) for n in range(24)}
 
 def write_with(executor, source, target):
     resources = SimpleNamespace(executor=lambda *_: executor)
-    write(pt.open(source).tree, Extras(), target, Output(), resources)
+    write(pt.open(source).contents, target, Output(resources=resources))
 
 
 @pytest.fixture(scope="module")

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import zarr
 import zstandard
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import ptreecli as pt
-from ptreecli.edits.arrays import stacked, transposed, unstacked
-from ptreecli.edits.tracing import trace
+from ptreecli.editing.arrays import stacked, transposed, unstacked
+from ptreecli.editing.tracing import trace
 from ptreecli.lazy import scratch
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.raw import RawArray
 from ptreecli.storage.local import store
+from ptreecli.tree.stored import leaves
 from ptreecli.units import MiB
 from tests.support import assert_same, random_array
 
@@ -102,7 +102,7 @@ def test_too_many_parts_are_refused_before_they_are_parsed(ptree, tmp_path, name
 
 def test_the_slices_of_a_stack_share_one_list_of_sources():
     layers = [as_leaf(np.full(3, n)) for n in range(50)]
-    moves = trace(layers, unstacked(transposed(stacked(layers, 1), None), 0))
+    moves = trace(leaves(layers), leaves(unstacked(transposed(stacked(layers, 1), None), 0)))
     assert len(moves) == len(moves[0].sources) == 50
     assert all(move.sources is moves[0].sources for move in moves)
 
@@ -111,7 +111,7 @@ def test_the_slices_of_a_stack_share_one_list_of_sources():
 def test_a_stack_comes_apart_into_its_own_layers(axis):
     layers = [as_leaf(random_array((2, 3), "float32") + n) for n in range(5)]
     again = unstacked(stacked(layers, axis), axis)
-    assert [[x.leaf for x in move.sources] for move in trace(layers, again)] == [
+    assert [[x.leaf for x in move.sources] for move in trace(leaves(layers), leaves(again))] == [
         [x] for x in layers
     ]
     assert_same([x.read() for x in again], [x.read() for x in layers])

@@ -6,8 +6,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli.errors import DamageError

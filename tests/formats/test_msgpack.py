@@ -5,8 +5,7 @@ import msgpack
 import numpy as np
 import pytest
 from flax import serialization
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import ptreecli as pt
 from ptreecli.arrays.dtypes import ELEMENT_TYPES

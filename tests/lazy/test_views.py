@@ -7,11 +7,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.arrays import windows
-from ptreecli.edits import arrays as views
+from ptreecli.editing import arrays as views
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.transposed import TransposedArray
@@ -164,7 +163,7 @@ def test_unstacking_an_inner_axis_takes_one_pass_for_all_layers():
 
 def test_key_types_outlive_only_the_edits_that_keep_the_last_axis():
     notes = {"prng_impl": "threefry2x32", "sharding": "data,-,- on data=2", "tie": "other"}
-    keys = HeldArray(np.zeros((2, 3, 2), "u4")).annotated(notes=notes)
+    keys = HeldArray(np.zeros((2, 3, 2), "u4")).annotated(**notes)
     kept = [
         views.stacked([keys, keys], 0),
         views.unstacked(keys, 1)[0],
@@ -178,5 +177,5 @@ def test_key_types_outlive_only_the_edits_that_keep_the_last_axis():
         views.reshaped(keys, (4, 3)),
         views.transposed(keys, (2, 1, 0)),
     ]
-    assert [leaf.notes for leaf in kept] == [{"prng_impl": "threefry2x32"}] * len(kept)
-    assert [leaf.notes for leaf in lost] == [{}] * len(lost)
+    assert [leaf.facts.notes for leaf in kept] == [{"prng_impl": "threefry2x32"}] * len(kept)
+    assert [leaf.facts.notes for leaf in lost] == [{}] * len(lost)

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import ptreecli as pt
-from ptreecli.errors import UsageError
+from ptreecli.errors import RefusalError, UsageError
 from tests.models.samples import FIELD, config_of, filled, names_in
 from tests.support import normal, saved
 
@@ -70,8 +70,7 @@ class TestDtype:
         assert config_of(tmp_path / "out") == CONFIG
 
     def test_mixed_weights_settle_nothing(self, convert, model):
-        changed, said = convert(model, cast="model.layers.0=bf16")
-        assert not changed and "bfloat16 and float32" in said
+        assert convert(model, cast="model.layers.0=bf16") == ({}, "")
 
     def test_is_left_alone_when_no_dtype_changed(self, convert, model):
         filled(model, {"config.json": CONFIG | {"dtype": "bfloat16"}})
@@ -115,8 +114,8 @@ class TestNamesAndShapes:
         assert convert(model, drop="model.layers.1") == ({"num_hidden_layers": 1}, "")
 
     def test_but_not_over_a_gap(self, convert, model):
-        changed, said = convert(model, drop="model.layers.0")
-        assert not changed and "num_hidden_layers is 2, but model.layers has only 1" in said
+        with pytest.raises(RefusalError, match=r"is 2, but model\.layers has only 1"):
+            convert(model, drop="model.layers.0")
 
     def test_an_edit_of_the_config_answers_for_its_layers(self, convert, model):
         options = {"slice": "model.layers.*.weight=:2", "config": {"intermediate_size": 2}}
@@ -133,24 +132,26 @@ class TestNamesAndShapes:
 
     def test_the_vocabulary_waits_for_the_bias_of_the_logits(self, model, convert):
         filled(model, {"model.safetensors": ARRAYS | {"final_logits_bias": normal((1, 10))}})
-        changed, said = convert(model, pad=f"{EMBEDDING}=16")
-        assert changed == {} and "stale" in said
+        with pytest.raises(RefusalError, match="vocab_size is 10"):
+            convert(model, pad=f"{EMBEDDING}=16")
         both = [f"{EMBEDDING}=16", "final_logits_bias=1,16"]
-        shutil.rmtree(model.parent / "out")
         assert convert(model, pad=both) == ({"vocab_size": 16}, "")
 
     def test_set_does_not_reach_the_config(self, ptree, model, tmp_path):
         options = ("--to", "safetensors", "--set", "config.num_hidden_layers=1")
-        assert "--config" in ptree("convert", model, tmp_path / "out", *options).err
+        assert "added config.num_hidden" in ptree("convert", model, tmp_path / "out", *options).err
 
     def test_a_single_file_has_no_config_to_speak_of(self, ptree, model, tmp_path):
         result = ptree("convert", model, tmp_path / "m.safetensors", "--drop", "model.layers.1")
         assert "stale" not in result.err
 
-    def test_broken_json_is_copied_and_named(self, ptree, model, tmp_path):
+    def test_broken_json_cannot_follow_a_cast(self, ptree, model, tmp_path):
         filled(model, {"config.json": "{"})
-        result = ptree("convert", model, tmp_path / "out", "--to", "safetensors", "--cast", "f16")
-        assert "cannot follow" in result.err and (tmp_path / "out/config.json").read_text() == "{"
+        result = ptree(
+            "convert", model, tmp_path / "out", "--to", "safetensors", "--cast", "f16", status=2
+        )
+        assert "config.json: the metadata is damaged" in result.err
+        assert not (tmp_path / "out").exists()
 
 
 class TestSettings:
@@ -248,11 +249,10 @@ class TestForce:
         out = shutil.copytree(model, tmp_path / "out")
         return filled(out, {"config.json": CONFIG | {"name": "mine"}})
 
-    def test_the_config_that_is_kept_follows_too(self, convert, model):
-        changed, said = convert(model, force=True, cast="bf16")
-        assert (
-            changed == {"dtype": "bfloat16", "name": "mine"} and "differs from it in name" in said
-        )
+    def test_the_inputs_config_replaces_it(self, convert, model):
+        assert convert(model, force=True, cast="bf16") == ({"dtype": "bfloat16"}, "")
+
+    def test_weights_without_a_config_take_the_folders(self, convert, model):
         assert convert(model / "model.safetensors", force=True) == ({"name": "mine"}, "")
 
     def test_config_from_replaces_it(self, convert, model):

@@ -3,8 +3,7 @@
 import json
 import shutil
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.models.samples import filled
 from tests.models.test_config import ARRAYS, CONFIG

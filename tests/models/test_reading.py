@@ -3,12 +3,11 @@
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli.errors import FormatError, PtreeWarning, UsageError
-from ptreecli.formats.models import names
+from ptreecli.formats.folder import names
 from tests.models.samples import (
     FIELD,
     assert_field_arrays,

@@ -39,17 +39,20 @@ def test_both_kinds_of_file_merge_and_stay_tied(ptree, models, tmp_path, order, 
     torch.testing.assert_close(merged.lm_head.weight, (old.lm_head.weight + new.lm_head.weight) / 2)
 
 
-def test_an_edit_of_one_name_says_that_it_breaks_the_tie(ptree, models, tmp_path):
+@pytest.mark.remedy("stale-config")
+def test_both_names_of_a_table_must_grow(ptree, refused, models, tmp_path):
     convert = ("convert", models / "bin", "--to=safetensors", f"--pad={EMBEDDING}=24")
-    assert f"{HEAD} was tied to {EMBEDDING}" in ptree(*convert, tmp_path / "one").err
+    refused("stale-config", tmp_path / "one", *convert, tmp_path / "one")
     assert "tied" not in ptree(*convert, f"--pad={HEAD}=24", tmp_path / "both").err
     model = loaded(tmp_path / "both")
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-def test_replacing_one_name_says_that_it_breaks_the_tie(ptree, models, tmp_path):
-    done = ptree("merge", models / "bin", models / "new", "--overwrite", "-o", tmp_path / "a.zarr")
-    assert f"{HEAD} was tied to {EMBEDDING}" in done.err
+def test_replacing_one_name_unties_the_model(ptree, models, tmp_path):
+    merge = ("merge", models / "bin", models / "new", "--overwrite", "--to=safetensors")
+    ptree(*merge, "-o", tmp_path / "out")
+    model = loaded(tmp_path / "out")
+    assert not model.lm_head.weight.equal(model.model.embed_tokens.weight)
 
 
 def test_a_merge_says_when_a_model_folder_becomes_zarr_unasked(ptree, models, tmp_path):

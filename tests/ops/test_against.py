@@ -134,8 +134,7 @@ def test_a_python_number_meets_its_0d_array(lock, against, tmp_path):
     assert against(other, lock(array, "--digest")) and against(array, lock(other, "--digest"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-@pytest.mark.parametrize("name", ["lock.json", "schema"])
+@pytest.mark.parametrize(("name", "encoding"), [("lock.json", "utf-16"), ("schema", "utf-8-sig")])
 def test_a_lock_file_as_windows_saves_it(lock, against, tmp_path, encoding, name):
     path = saved(tmp_path / "a", {"é": normal((2,))})
     text = json.dumps(json.loads(lock(path, "--digest").read_text()), indent=1, ensure_ascii=False)

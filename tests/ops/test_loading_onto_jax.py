@@ -12,8 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen
 from flax.training.train_state import TrainState
-from jax.sharding import NamedSharding, SingleDeviceSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import NamedSharding, PartitionSpec as P, SingleDeviceSharding
 
 import ptreecli as pt
 from ptreecli.errors import MismatchError, UsageError
@@ -72,7 +71,7 @@ def test_orbax_restores_saved_shards_and_the_notes_agree(tree, by_orbax, tmp_pat
     ours, theirs = pt.open(saved(tmp_path / "a.zarr", tree)), pt.open(by_orbax)
     for name, array in tree.items():
         assert_same_shards(restored[name], array)
-        assert ours[name].notes == theirs[name].notes
+        assert ours[name].facts.notes == theirs[name].facts.notes
         assert ours[name].tile == array.addressable_shards[0].data.shape
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import ptreecli as pt
 from tests.support import FIXTURES, ORBAX, assert_same, normal, saved
@@ -64,7 +63,7 @@ def plant(kind, place, outside):
 def is_carried(output, key):
     if (output / key).is_file() or (output / key / "deep/kept").is_file():
         return any(p.is_file() and p.read_bytes() == CONTENT for p in output.rglob("*"))
-    held = pt.open(output).extras.files
+    held = pt.open(output).contents.files
     return any(held[name].read() == CONTENT for name in (key, f"{key}/deep/kept") if name in held)
 
 

@@ -41,7 +41,7 @@ def test_a_model_folder_keeps_its_own_files(ptree, tmp_path):
         (folder / "README.md").write_text(name)
     (tmp_path / "a/config.json").write_text("{}")
     result = ptree("convert", tmp_path / "a", tmp_path / "b", "--to", "safetensors", "--force")
-    assert (tmp_path / "b/README.md").read_text() == "b" and "README.md is kept" in result.err
+    assert (tmp_path / "b/README.md").read_text() == "b" and "left out README.md" in result.err
     assert (tmp_path / "b/config.json").exists() and list(pt.load(tmp_path / "b")) == ["a"]
 
 

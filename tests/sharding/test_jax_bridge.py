@@ -7,10 +7,8 @@ import sys
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from jax.sharding import NamedSharding, SingleDeviceSharding
-from jax.sharding import PartitionSpec as P
+from hypothesis import given, strategies as st
+from jax.sharding import NamedSharding, PartitionSpec as P, SingleDeviceSharding
 
 from ptreecli.arrays.dtypes import BY_TAG, ELEMENT_TYPES
 from ptreecli.arrays.windows import extents, selector

@@ -10,8 +10,7 @@ import trustme
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.errors import StorageError
 from ptreecli.storage.bucket import s3, sigv4

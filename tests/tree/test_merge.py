@@ -7,8 +7,7 @@ import jax
 import pytest
 from flax import nnx
 from flax.core import FrozenDict
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from orbax.checkpoint.experimental import v1
 
 from ptreecli.errors import MergeError

@@ -1,8 +1,7 @@
 import pickle
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ptreecli.errors import UsageError
 from ptreecli.tree.paths import Field, Index, Path, natural_key

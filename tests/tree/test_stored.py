@@ -6,8 +6,7 @@ import struct
 
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from ptreecli.errors import PtreeError, UsageError
 from ptreecli.tree.encoding import decode, encode

@@ -1,6 +1,6 @@
 import pytest
 
-from ptreecli.edits.like import adopt
+from ptreecli.editing.like import adopt
 from ptreecli.errors import MismatchError, UsageError
 from ptreecli.tree.align import compare
 from ptreecli.tree.merge import merge

@@ -7,12 +7,10 @@ import time
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-)
+from ptreecli.cli.options.common import LOCATION
 from ptreecli.cli.options.writing import writing_options
 from ptreecli.cli.render import terminal
-from ptreecli.cli.render.written import note_steps, print_converted
+from ptreecli.cli.render.written import note_remarks, note_steps, print_converted
 from ptreecli.ops.convert import convert as operation
 from ptreecli.ops.convert.convert import Conversion
 
@@ -37,6 +35,7 @@ def convert(source: str, target: str, request: Conversion, as_json: bool) -> Non
     started = time.monotonic()
     converted = operation.convert(source, target, request)
     note_steps(converted.inputs, request.selection.step)
+    note_remarks(converted.written)
     if as_json:
         terminal.print_json(converted.to_json())
     else:

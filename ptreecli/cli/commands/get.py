@@ -5,11 +5,7 @@ from __future__ import annotations
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-    force_option,
-    output_options,
-)
+from ptreecli.cli.options.common import LOCATION, force_option, output_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.running import running_options
 from ptreecli.cli.render import terminal

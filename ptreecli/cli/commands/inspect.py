@@ -5,14 +5,10 @@ from __future__ import annotations
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-    output_options,
-)
+from ptreecli.cli.options.common import LOCATION, output_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.running import running_options
-from ptreecli.cli.render import terminal
-from ptreecli.cli.render import tree as tree_view
+from ptreecli.cli.render import terminal, tree as tree_view
 from ptreecli.cli.render.stats import print_statistics
 from ptreecli.ops.inspect import inspect as operation
 from ptreecli.ops.open import Selection

@@ -8,14 +8,11 @@ from collections.abc import Sequence
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-    gathered,
-)
+from ptreecli.cli.options.common import LOCATION, gathered
 from ptreecli.cli.options.writing import writing_options
 from ptreecli.cli.render import terminal
-from ptreecli.cli.render.written import note_steps, print_converted
-from ptreecli.edits.arithmetic.methods import DEFAULT_DENSITY, METHODS, Combined
+from ptreecli.cli.render.written import note_remarks, note_steps, print_converted
+from ptreecli.editing.arithmetic.methods import DEFAULT_DENSITY, METHODS, Combined
 from ptreecli.errors import MergeError
 from ptreecli.ops.convert.convert import Conversion
 from ptreecli.ops.merge import merge as operation
@@ -84,6 +81,7 @@ def merge(
     note_steps(merged.converted.inputs, request.selection.step)
     if how.last is not None:
         terminal.note(f"reading {', '.join(str(x.location) for x in merged.converted.inputs)}")
+    note_remarks(merged.converted.written)
     if target is None:
         terminal.note(f"no -o was given, so the output is {merged.converted.written.output}")
     if as_json:

@@ -5,15 +5,10 @@ from __future__ import annotations
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-    output_options,
-)
+from ptreecli.cli.options.common import LOCATION, output_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.sharding import shard_option
-from ptreecli.cli.render import place as place_view
-from ptreecli.cli.render import terminal
-from ptreecli.cli.render import tree as tree_view
+from ptreecli.cli.render import place as place_view, terminal, tree as tree_view
 from ptreecli.ops.open import Selection, open_all
 from ptreecli.ops.place import place as placing
 from ptreecli.ops.place.rules import parse_mesh

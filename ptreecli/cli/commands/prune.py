@@ -12,7 +12,7 @@ from ptreecli.cli.options.running import running_options
 from ptreecli.cli.render import terminal
 from ptreecli.cli.render.columns import Column, print_columns
 from ptreecli.errors import UsageError
-from ptreecli.ops.prune.prune import Plan, Pruning, carry_out, plan
+from ptreecli.ops.prune.prune import Pruned, Pruning, carry_out, plan
 from ptreecli.ops.resources import Resources
 from ptreecli.units import format_size, plural
 
@@ -67,7 +67,7 @@ def prune(
         terminal.print_json(planned.to_json(dry_run=dry_run))
 
 
-def _print_plan(planned: Plan) -> None:
+def _print_plan(planned: Pruned) -> None:
     """Steps with one fate share a row."""
     fates: dict[tuple[str, str], list[int]] = {}
     for step, reasons in planned.kept.items():
@@ -87,7 +87,7 @@ def _listed(steps: list[int]) -> str:
     return f"{steps[0]}, {steps[1]}, … {steps[-1]} ({len(steps):,} steps)"
 
 
-def _outcome(planned: Plan, remove: str, slim: str, free: str) -> str:
+def _outcome(planned: Pruned, remove: str, slim: str, free: str) -> str:
     steps = {remove: planned.removed, slim: planned.slimmed}
     done = [f"{verb} {plural(len(each), 'step')}" for verb, each in steps.items() if each]
     return ", ".join([*done, f"{free} {format_size(planned.freed)}"]) if done else "nothing to do"

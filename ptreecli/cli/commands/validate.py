@@ -5,12 +5,7 @@ from __future__ import annotations
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import (
-    LOCATION,
-    gathered,
-    output_options,
-    verdict_options,
-)
+from ptreecli.cli.options.common import LOCATION, gathered, output_options, verdict_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.running import cluster_options
 from ptreecli.cli.render.verdicts import check_outputs, finish

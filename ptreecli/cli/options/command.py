@@ -11,7 +11,9 @@ from ptreecli.cli.render import terminal
 
 # A command has a section if it has the section's first flag.
 _SECTIONS = {
-    "How to write": "--to --force --dry-run --link --compress --chunk-size --max-shard-size",
+    "How to write": (
+        "--to --force --allow --dry-run --link --compress --chunk-size --max-shard-size"
+    ),
     "What to read": "--select --drop --subtree --step",
     "Edits, in this order": (
         "--dequantize --recipe --reverse --rename --cast --slice --pad --set --like"

@@ -10,6 +10,7 @@ import click
 
 from ptreecli.cli.render import terminal
 from ptreecli.errors import UsageError
+from ptreecli.refusals import allowing
 from ptreecli.units import parse_size
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -53,6 +54,15 @@ def size(text: str) -> int:
 LOCATION = click.Path(readable=False)
 
 force_option = click.option("--force", "-f", is_flag=True, help="Replace an existing output.")
+
+allow_option = click.option(
+    "--allow",
+    metavar="CODE",
+    multiple=True,
+    expose_value=False,
+    callback=lambda context, _, codes: context.with_resource(allowing(codes)),
+    help="Go on past the refusal that has this code.",
+)
 
 output_options = bundle(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),

@@ -6,6 +6,7 @@ import click
 
 from ptreecli.cli.options.common import (
     LOCATION,
+    allow_option,
     bundle,
     force_option,
     gathered,
@@ -28,6 +29,7 @@ writing_options = bundle(
         help="The format, if not the suffix's.",
     ),
     force_option,
+    allow_option,
     click.option("--dry-run", "-n", is_flag=True, help="Show the plan, and write nothing."),
     reading_options,
     editing_options,

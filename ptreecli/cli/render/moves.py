@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from ptreecli.cli.render.columns import Column, print_columns
-from ptreecli.edits.tracing import Move, Placed
+from ptreecli.editing.tracing import Move, Placed
 from ptreecli.tree.layers import fold
 from ptreecli.tree.nodes import describe
 

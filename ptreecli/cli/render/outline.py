@@ -33,7 +33,7 @@ def outline(node: Any, path: Path = ROOT) -> Outline:
         leaf = unnoted(node)
         if not isinstance(leaf, ArrayLeaf):
             return Outline(label, path, node, (), 0, 0, repr(node), 1, not isinstance(leaf, Opaque))
-        form = (leaf.element, leaf.shape, leaf.fixed, *leaf.notes.items(), *variant_of(node))
+        form = (leaf.element, leaf.shape, leaf.fixed, *leaf.facts.notes.items(), *variant_of(node))
         # A 0-d array shows its value, and one must not stand for the others.
         return Outline(label, path, node, (), 1, leaf.nbytes, form if leaf.shape else path)
     keys: Iterable[Key] = branch.children

@@ -152,5 +152,5 @@ def _notes(leaf: Any) -> str:
     if not isinstance(leaf, ArrayLeaf):
         return ""
     words = {"prng_impl": "key {}", "tie": "tied to {}"}
-    notes = [words.get(name, "{}").format(note) for name, note in leaf.notes.items()]
+    notes = [words.get(name, "{}").format(note) for name, note in leaf.facts.notes.items()]
     return ", ".join(["fixed"] * (leaf.fixed and leaf.element.is_weight) + notes)

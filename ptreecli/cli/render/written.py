@@ -8,6 +8,7 @@ import click
 
 from ptreecli.cli.render import terminal
 from ptreecli.cli.render.moves import print_moves
+from ptreecli.findings import left_out_lines
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.ops.convert.convert import Converted
 from ptreecli.ops.convert.editing import Edited
@@ -27,15 +28,18 @@ def note_steps(checkpoints: Iterable[Checkpoint], chosen: object) -> None:
             terminal.note(f"reading {checkpoint.location}, the final model")
 
 
+def note_remarks(written: Written) -> None:
+    for remark in [*left_out_lines(written.left_out), *written.remarks]:
+        terminal.note(remark)
+
+
 def print_converted(converted: Converted, seconds: float) -> None:
     written = converted.written
     _print_edits(converted.edited, dry_run=written.dry_run)
-    for remark in written.remarks:
-        terminal.note(remark)
     amount = f"{plural(written.arrays, 'array')}, {format_size(written.bytes)}"
     what = f"{written.output} ({written.format}): {amount}"
     if written.dry_run:
-        _print_plan(what, written, [*converted.inputs, *converted.edited.inputs])
+        _print_plan(what, written, converted.inputs)
     elif not terminal.is_quiet():
         click.echo(terminal.printable(f"wrote {what} in {seconds:.1f} s"))
 

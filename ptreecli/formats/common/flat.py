@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from ptreecli.errors import FormatError, PtreeError, UsageError
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common import manifest as description
 from ptreecli.formats.common.documents import compact_json, parsing
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.formats.contents import Contents
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_LEAVES, check_limit
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
 
-def flat_names(tree: Any, format: str) -> dict[str, tuple[Path, ArrayLeaf]]:
+def flat_names(contents: Contents, format: str) -> dict[str, tuple[Path, ArrayLeaf]]:
     """The arrays of a tree by their dotted names."""
     named: dict[str, tuple[Path, ArrayLeaf]] = {}
-    for path, leaf in arrays_of(tree):
+    for path, leaf in contents.arrays:
         name = str(path)
         if not name:
             hint = "Give it a name with `rename` '=NAME'."
@@ -37,8 +37,8 @@ def flat_names(tree: Any, format: str) -> dict[str, tuple[Path, ArrayLeaf]]:
     return named
 
 
-def walk_text(tree: Any, extras: Extras) -> str:
-    return compact_json(description.describe(tree, extras, lambda path: {}))
+def walk_text(contents: Contents) -> str:
+    return compact_json(description.describe(contents, lambda path: {}))
 
 
 def set_tree(checkpoint: Checkpoint, arrays: Mapping[str, ArrayLeaf], walk: str | None) -> None:
@@ -51,7 +51,7 @@ def set_tree(checkpoint: Checkpoint, arrays: Mapping[str, ArrayLeaf], walk: str 
         try:
             with parsing(file):
                 record = json.loads(walk)
-                tree, extras = description.recover(
+                recorded = description.recover(
                     record, file, lambda path, _: unclaimed.pop(str(path))
                 )
             if unclaimed:
@@ -62,8 +62,7 @@ def set_tree(checkpoint: Checkpoint, arrays: Mapping[str, ArrayLeaf], walk: str 
             checkpoint.findings.append(_stale_walk(error, file))
         else:
             added = {k: v for k, v in checkpoint.metadata.items() if k != "format"}
-            checkpoint.tree = tree
-            checkpoint.extras = extras._replace(metadata={**added, **extras.metadata})
+            checkpoint.contents = recorded.replace(metadata={**added, **recorded.metadata})
             return
     checkpoint.tree = from_names(arrays)
 

@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ptreecli.arrays.facts import Facts
 from ptreecli.errors import FormatError
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.documents import compact_json, parsing
+from ptreecli.formats.contents import Attachment, Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_LEAVES, check_limit
 from ptreecli.tree import encoding
@@ -20,21 +21,27 @@ VERSION = 2  # The newest. A checkpoint is written in the oldest one that holds 
 Entry = dict[str, Any]
 
 
-def describe(tree: Any, extras: Extras, locate: Callable[[Path], Entry]) -> dict[str, Any]:
+def describe(contents: Contents, locate: Callable[[Path], Entry]) -> dict[str, Any]:
     """`locate(path)` gives the fields by which the format finds an array."""
 
     def array_entry(path: Path, leaf: ArrayLeaf) -> Entry:
         role = "fixed" if leaf.fixed else "position"
         entry: Entry = {"role": role, "dtype": leaf.element.name, "shape": list(leaf.shape)}
-        if leaf.notes:
-            entry["notes"] = dict(leaf.notes)
+        if notes := leaf.facts.notes:
+            entry["notes"] = notes
         return entry | locate(path)
 
+    attachments = {name: each._asdict() for name, each in contents.attachments.items()}
+    beside = {
+        "metadata": {**contents.metadata},
+        "attachments": attachments,
+        "items": contents.items,
+    }
     return {
         "version": 1,
-        "walk": encoding.encode(tree, array_entry),
+        "walk": encoding.encode(contents.tree, array_entry),
         # As text: users' documents hold numbers that JSON libraries do not all keep.
-        "extras": compact_json(extras.to_json()),
+        "extras": compact_json(beside),
     }
 
 
@@ -48,9 +55,7 @@ def check_version(description: Any, file: object) -> None:
         raise FormatError(message, file=file, hint="Upgrade ptree.")
 
 
-def recover(
-    description: Any, file: object, find: Callable[[Path, Entry], ArrayLeaf]
-) -> tuple[Any, Extras]:
+def recover(description: Any, file: object, find: Callable[[Path, Entry], ArrayLeaf]) -> Contents:
     """The inverse of `describe`. `find(path, entry)` gives the array that an entry stands for."""
 
     def array(path: Path, entry: Entry) -> ArrayLeaf:
@@ -58,11 +63,17 @@ def recover(
         if (leaf.element.name, list(leaf.shape)) != (entry["dtype"], entry["shape"]):
             raise ValueError(f"{path.quoted()} is not of the recorded dtype and shape")
         fixed = {"fixed": True, "position": False}[entry["role"]]
-        notes: Any = {name: str(note) for name, note in entry.get("notes", {}).items()}
-        return leaf.annotated(fixed=fixed, notes=notes) if notes or fixed != leaf.fixed else leaf
+        if "notes" not in entry and fixed == leaf.fixed:
+            return leaf
+        return leaf.annotated(Facts.of_notes(entry.get("notes", {})).over(leaf.facts), fixed=fixed)
 
     check_version(description, file)
     with parsing(file):
         check_limit("the number of nodes", len(description["walk"]), 4 * MAX_LEAVES, file)
-        extras = Extras.from_json(json.loads(description["extras"]))
-        return encoding.decode(description["walk"], array), extras
+        beside = json.loads(description["extras"])
+        attachments = {
+            name: Attachment(each["value"], str(each["file"]), each["handler"])
+            for name, each in beside["attachments"].items()
+        }
+        tree, items = encoding.decode(description["walk"], array), tuple(map(str, beside["items"]))
+        return Contents(tree, dict(beside["metadata"]), attachments, items)

@@ -10,11 +10,11 @@ from collections import defaultdict
 from ptreecli.arrays.windows import Shape
 from ptreecli.errors import damaged
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import DAMAGED, Checkpoint, Extras
+from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.common.pieced import PiecedArray
 from ptreecli.formats.common.probe import Probe
-from ptreecli.formats.models.contents import describe_contents
+from ptreecli.formats.folder.beside import describe
 from ptreecli.formats.safetensors import header
 from ptreecli.formats.torch.signs import EXPORTED_FILE
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -54,10 +54,11 @@ def read(probe: Probe) -> Checkpoint:
         message = "only one rank has files here: if more ranks saved it, these are parts of tensors"
         hint = "Put the files of all the ranks in one folder."
         checkpoint.findings.append(Finding("warning", "one-rank", message, str(folder), hint=hint))
-    checkpoint.extras, checkpoint.owns = Extras({"format": "pt"}), set(names).__contains__
+    checkpoint.update(metadata={"format": "pt"})
+    checkpoint.owns = set(names).__contains__
     checkpoint.details.append(f"{len(ranks)} ranks")
     if probe.head is None:
-        describe_contents(checkpoint, probe)
+        describe(checkpoint, probe)
     return checkpoint
 
 

@@ -102,7 +102,7 @@ class _Folder:
         nodes = ask_each(self._folder, self._node, names)
         nesting = Nesting()
         checkpoint.tree = _nested(zip(map(self._path, names), nodes, strict=True), ROOT, nesting)
-        checkpoint.extras = nesting.added_to(checkpoint.extras)
+        checkpoint.contents = nesting.added_to(checkpoint.contents)
         for key, end in self._ends.items():
             if extra := (self._folder / key).require().length - end:
                 checkpoint.faults.append(trailing(self._folder / key, extra))

@@ -20,7 +20,7 @@ from ptreecli.storage.store import Location
 _MOST_LOOKS = 4
 
 
-def examine(location: Location) -> Checkpoint | runs.Run:
+def examine(location: Location) -> Checkpoint | runs.RunFolder:
     """What lies at `location`. A damaged checkpoint may come back too, with its `faults`."""
     probe = Probe.of(location)
     if probe is None:
@@ -65,22 +65,22 @@ def _refuse_remains(probe: Probe) -> None:
             raise reader.rootless(probe.location)
 
 
-def examine_step(run: runs.Run, step: int) -> Checkpoint:
+def examine_step(run: runs.RunFolder, step: int) -> Checkpoint:
     try:
         found = examine(run.steps[step])
     except (DamageError, FormatError, NotFoundError):
         _refuse_uncommitted(run, step)
         raise
-    if isinstance(found, runs.Run) or found.format == "orbax":
+    if isinstance(found, runs.RunFolder) or found.format == "orbax":
         _refuse_uncommitted(run, step)
-    if isinstance(found, runs.Run):
+    if isinstance(found, runs.RunFolder):
         hint = f"Name one of them, such as {run.steps[step]}."
         raise UsageError("holds runs, not steps", file=run.steps[step].parent, hint=hint)
     found.step, found.steps, found.opened_as = step, list(run.steps), run.steps[step].parent
     return found
 
 
-def _refuse_uncommitted(run: runs.Run, step: int) -> None:
+def _refuse_uncommitted(run: runs.RunFolder, step: int) -> None:
     """Where folders cannot be renamed, Orbax writes a step under its final name, and a marker last.
     Old versions wrote none, so its absence counts only after a step that has it."""
     location = run.steps[step]
@@ -99,7 +99,7 @@ def _refuse_uncommitted(run: runs.Run, step: int) -> None:
         raise unfinished(location)
 
 
-def examine_unnumbered(run: runs.Run, location: Location) -> Checkpoint:
+def examine_unnumbered(run: runs.RunFolder, location: Location) -> Checkpoint:
     found = pick_step(examine(location), None, location)
     found.steps, found.opened_as = list(run.steps), location.parent
     return found
@@ -110,14 +110,14 @@ def _passed_over(location: Location) -> Finding:
     return Finding("warning", "passed-over", message, str(location), hint="Name it to read it.")
 
 
-def run_of(found: Checkpoint | runs.Run) -> runs.Run | None:
+def run_of(found: Checkpoint | runs.RunFolder) -> runs.RunFolder | None:
     """A run, or the steps that lie in the folder of a final model."""
-    if isinstance(found, runs.Run):
+    if isinstance(found, runs.RunFolder):
         return found
-    return runs.Run(found.inner_steps, []) if found.inner_steps else None
+    return runs.RunFolder(found.inner_steps, []) if found.inner_steps else None
 
 
-def check_step(found: Checkpoint | runs.Run, step: int, location: Location) -> runs.Run:
+def check_step(found: Checkpoint | runs.RunFolder, step: int, location: Location) -> runs.RunFolder:
     """`found` as a run that has this step."""
     run = run_of(found)
     if run is None:
@@ -128,7 +128,9 @@ def check_step(found: Checkpoint | runs.Run, step: int, location: Location) -> r
     return run
 
 
-def pick_step(found: Checkpoint | runs.Run, step: int | None, location: Location) -> Checkpoint:
+def pick_step(
+    found: Checkpoint | runs.RunFolder, step: int | None, location: Location
+) -> Checkpoint:
     """The checkpoint itself, a given step of a run, or its final model or latest finished step."""
     if step is not None:
         return examine_step(check_step(found, step, location), step)

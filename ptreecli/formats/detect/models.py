@@ -7,11 +7,11 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.detect.table import shard_reader
-from ptreecli.formats.models import contents
-from ptreecli.formats.models.choice import choose, listed_components
-from ptreecli.formats.models.config import CONFIG, MODULES, PIPELINE_INDEXES
-from ptreecli.formats.models.layout import recorded_names, with_names
-from ptreecli.formats.models.names import MODEL, Weights, suffix_of_index
+from ptreecli.formats.folder import beside
+from ptreecli.formats.folder.choice import choose, listed_components
+from ptreecli.formats.folder.config import CONFIG, MODULES, PIPELINE_INDEXES
+from ptreecli.formats.folder.layout import recorded_names, with_names
+from ptreecli.formats.folder.names import MODEL, Weights, suffix_of_index
 from ptreecli.lazy.ties import update_ties
 from ptreecli.storage.parallel import ask_each
 from ptreecli.storage.store import Location
@@ -34,7 +34,7 @@ def read_index(probe: Probe) -> Checkpoint:
 
 def read_weights(folder: Location, weights: Weights) -> Checkpoint:
     """These files alone, and nothing else of their folder."""
-    probe = Probe(folder, files=frozenset(contents.files_to_read(weights)))
+    probe = Probe(folder, files=frozenset(beside.files_to_read(weights)))
     return shard_reader(weights.suffix)(probe)
 
 
@@ -43,12 +43,12 @@ def _read_model(probe: Probe) -> Checkpoint | None:
     if weights is None:
         return None
     checkpoint = read_weights(probe.location, weights)
-    checkpoint.findings += list(contents.check_leftovers(checkpoint, probe, weights))
+    checkpoint.findings += list(beside.check_leftovers(checkpoint, probe, weights))
     name = weights.name.rpartition("/")[2]
     if name != MODEL or probe.holds(MODULES, *PIPELINE_INDEXES):
-        checkpoint.extras = with_names(checkpoint.extras, {"": name})
+        checkpoint.contents = with_names(checkpoint.contents, {"": name})
     checkpoint.details += [f"variant {weights.variant[1:]}"] if weights.variant else []
-    contents.describe_contents(checkpoint, probe)
+    beside.describe(checkpoint, probe)
     return checkpoint
 
 
@@ -71,7 +71,7 @@ def _read_components(probe: Probe) -> Checkpoint | None:
             message = f"the pipeline lists this component, whose {lack} missing"
             fault = damaged("missing-file", message, f"{folder}/{name}")
             checkpoint.findings.append(Finding.of(fault, "warning"))
-    contents.describe_contents(checkpoint, probe)
+    beside.describe(checkpoint, probe)
     outer = checkpoint.home_of
 
     def home_of(key: str) -> str | None:
@@ -91,17 +91,17 @@ def _joined(folder: Location, parts: dict[str, Checkpoint]) -> Checkpoint:
         checkpoint.tree |= update_ties(part.tree, Names({name: part.tree}))
         checkpoint.stored_bytes += part.stored_bytes or 0
         metadata |= part.metadata
-        names[name] = recorded_names(part.extras).get("", MODEL)
+        names[name] = recorded_names(part.contents).get("", MODEL)
         for fault in part.faults:
             fault.path = fault.path and Path(name, *fault.path.keys)
         checkpoint.faults += part.faults
         checkpoint.findings += [
             each._replace(path=each.path and Path(name, *each.path.keys)) for each in part.findings
         ]
-        checkpoint.left_out += [each._replace(name=f"{name}/{each.name}") for each in part.left_out]
+        checkpoint.leave_out(*[x._replace(name=f"{name}/{x.name}") for x in part.contents.left_out])
         checkpoint.other_items += [f"{name}/{item}" for item in part.other_items]
         checkpoint.add_audit(part.audit)
-    checkpoint.extras = with_names(checkpoint.extras._replace(metadata=metadata), names)
+    checkpoint.contents = with_names(checkpoint.contents.replace(metadata=metadata), names)
 
     def owns(key: str) -> bool:
         name, _, below = key.partition("/")

@@ -30,7 +30,7 @@ _PART = re.compile(
 _WORDED = re.compile(r"(?:[^.].*[_-])?(final|last|latest|best)(?:[_-][^.]*)?(\.[a-z]+)?")
 
 
-class Run(NamedTuple):
+class RunFolder(NamedTuple):
     steps: dict[int, Location]  # In rising order.
     unfinished: list[Location]
     unnumbered: Sequence[Location] = ()  # Such as `model_final.pth`, `last.ckpt` or `model.pt`.
@@ -47,7 +47,7 @@ class Run(NamedTuple):
         return [each for each in self.unnumbered if _word(each.name) != "best"]
 
 
-def find_run(probe: Probe) -> Run | None:
+def find_run(probe: Probe) -> RunFolder | None:
     series: dict[tuple[str, str], dict[int, Location]] = {}
     names = sorted(probe.files | probe.folders)
     for name in names:
@@ -64,9 +64,11 @@ def find_run(probe: Probe) -> Run | None:
         raise UsageError(f"holds several series of steps: {kinds}", file=probe.location, hint=hint)
     pending = [probe.location / name for name in names if is_unfinished(name)]
     if not series:
-        return Run({}, pending) if pending else None
+        return RunFolder({}, pending) if pending else None
     (((prefix, suffix), steps),) = series.items()
-    return Run(dict(sorted(steps.items())), pending, _unnumbered(probe, steps, prefix, suffix))
+    return RunFolder(
+        dict(sorted(steps.items())), pending, _unnumbered(probe, steps, prefix, suffix)
+    )
 
 
 def _numbered(name: str) -> tuple[str, int, str] | None:

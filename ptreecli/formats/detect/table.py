@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptreecli.formats.common.probe import Probe
-from ptreecli.formats.models import choice, names
+from ptreecli.formats.folder import choice, names
 from ptreecli.formats.orbax import files as orbax
 from ptreecli.formats.torch import signs as torch
 

@@ -60,7 +60,7 @@ _BY_NAME = {each.name: each for each in BLOCK_TYPES.values()}
 
 def block_type(leaf: ArrayLeaf) -> BlockType | None:
     """The type of the blocks that `leaf` holds, also after a stay in another format."""
-    note = leaf.notes.get("encoding", "")
+    note = leaf.facts.encoding or ""
     found = _BY_NAME.get(note.partition("[")[0])
     if not (found and leaf.element.name == "uint8" and leaf.shape):
         return None

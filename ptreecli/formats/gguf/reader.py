@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.errors import damaged, trailing, truncated
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing
 from ptreecli.formats.common.probe import Probe, several_checkpoints
 from ptreecli.formats.gguf import header
@@ -58,7 +58,7 @@ def read(probe: Probe) -> Checkpoint:
         message = f"the shards have {len(leaves)} tensors, and should have {total!r:.20}"
         checkpoint.faults.append(malformed(files[0], message))
     checkpoint.tree = from_names(leaves)
-    checkpoint.extras = Extras({k: v for k, v in metadata.items() if not k.startswith("split.")})
+    checkpoint.update(metadata={k: v for k, v in metadata.items() if not k.startswith("split.")})
     checkpoint.stored_bytes = sum(file.size() or 0 for file in files)
     checkpoint.owns = {file.name for file in files}.__contains__
     if len(files) > 1:
@@ -124,4 +124,4 @@ def _leaf(
         return Opaque(f"a tensor of shape {list(shape)} and {kind}")
     span = Span(file, start + entry.offset, math.prod(shape) * element.size)
     leaf = RawArray(file, span, element, shape, big_endian=part.big_endian)
-    return leaf.annotated(notes={"encoding": blocks.encoding(shape)}) if blocks else leaf
+    return leaf.annotated(encoding=blocks.encoding(shape)) if blocks else leaf

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ptreecli.errors import FormatError, trailing
-from ptreecli.formats.checkpoint import DAMAGED, Checkpoint, Extras
+from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common import flat
 from ptreecli.formats.common.documents import parse_json
 from ptreecli.formats.common.probe import Probe
@@ -46,7 +46,7 @@ def _read_settings(checkpoint: Checkpoint, probe: Probe) -> int:
         return 0
     span = probe.location.require()
     line = span.part(0, min(span.length, MiB)).read().partition(b"\n\x93NUMPY")[0]
-    checkpoint.extras = Extras(parse_json(line, probe.location))
+    checkpoint.update(metadata=parse_json(line, probe.location))
     return len(line) + 1
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from ptreecli.arrays import windows
 from ptreecli.engine.steps import Part, Session
 from ptreecli.errors import UsageError, warn
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common import flat
 from ptreecli.formats.common.plain_bytes import file_steps
 from ptreecli.formats.common.zip_step import Entry, WriteZip
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.npz import header, walk_block
 from ptreecli.formats.writer import WriteOptions, Writer
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -23,7 +23,7 @@ _LONGEST_NAME = 0xFFFF - len(header.SUFFIX)
 
 class _FileWriter(Writer):
     @classmethod
-    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+    def writes_folder(cls, contents: Contents, options: WriteOptions) -> bool:
         return False
 
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
@@ -31,7 +31,8 @@ class _FileWriter(Writer):
 
 
 class NpyWriter(_FileWriter):
-    def __init__(self, tree: ArrayLeaf, extras: Extras, options: WriteOptions) -> None:
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
+        tree: ArrayLeaf = contents.tree
         if not tree.element.in_numpy:
             view = f"np.load(file).view(ml_dtypes.{tree.element})"
             message = f"npy has no name for {tree.element}: read the file with {view}"
@@ -41,8 +42,8 @@ class NpyWriter(_FileWriter):
 
 
 class NpzWriter(_FileWriter):
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
-        named = flat.flat_names(tree, "npz")
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
+        named = flat.flat_names(contents, "npz")
         if not named:
             raise UsageError("npz cannot hold a tree without arrays", hint="Write zarr instead.")
         for name, (path, _) in named.items():
@@ -51,7 +52,7 @@ class NpzWriter(_FileWriter):
             Entry(name + header.SUFFIX, header.encode(x), Part(path, x, windows.whole(x.shape)))
             for name, (path, x) in named.items()
         ]
-        walk = walk_block.encode(flat.walk_text(tree, extras))
+        walk = walk_block.encode(flat.walk_text(contents))
         self.steps = [(Session(), WriteZip("", entries, tail=walk, comment=walk_block.MARK))]
 
 

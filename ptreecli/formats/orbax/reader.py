@@ -7,10 +7,11 @@ from typing import Any
 
 from ptreecli.errors import FETCH_AGAIN, DamageError, missing
 from ptreecli.findings import Finding, LeftOut
-from ptreecli.formats.checkpoint import DAMAGED, Attachment, Checkpoint, Extras
+from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.documents import parsing, read_json, read_object
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.common.unfinished import is_unfinished, unfinished
+from ptreecli.formats.contents import Attachment
 from ptreecli.formats.orbax import files
 from ptreecli.formats.orbax.tree import TreeReader, looks_like_tree_file
 from ptreecli.storage.ocdbt import MANIFEST
@@ -45,7 +46,7 @@ def read(probe: Probe) -> Checkpoint:
     with parsing(probe.location / files.STEP_METADATA):
         layout = {"orbax": handlers if isinstance(handlers, dict) else {"": handlers}}
         layout = layout if handlers else {}
-        checkpoint.extras = checkpoint.extras._replace(metadata=dict(custom or {}), layout=layout)
+        checkpoint.update(metadata=dict(custom or {}), layout=layout)
     return checkpoint
 
 
@@ -108,7 +109,7 @@ def _read_items(checkpoint: Checkpoint, probe: Probe, handlers: Mapping[str, Any
     names = tuple(checkpoint.tree)
     if len(names) == 1 and not checkpoint.item_faults:
         (checkpoint.tree,) = checkpoint.tree.values()
-    checkpoint.extras = Extras(attachments=attachments, items=names)
+    checkpoint.update(attachments=attachments, items=names)
     checkpoint.other_items = list(others)
     checkpoint.home_of = lambda key: "orbax" if "/" in key and key.split("/")[0] in others else None
     owners |= dict.fromkeys(others.keys() & handlers.keys(), lambda key: True)
@@ -131,7 +132,7 @@ def _missing_item(step: Probe, name: str) -> DamageError:
 def _skip_item(checkpoint: Checkpoint, name: str, error: DamageError) -> None:
     """Report an item that is lost but is no tree. Orbax also loads the others without it."""
     checkpoint.findings.append(Finding.of(error))
-    checkpoint.left_out.append(LeftOut(name, "this item is missing or damaged"))
+    checkpoint.leave_out(LeftOut(name, "this item is missing or damaged"))
 
 
 def _is_tree(probe: Probe) -> bool:

@@ -1,4 +1,4 @@
-"""Orbax's records of how `jax.Array`s were sharded, which travel in a leaf's record `orbax`."""
+"""Orbax's records of how `jax.Array`s were sharded."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def sharding_text(record: str, rank: int) -> str | None:
 def record_of(leaf: ArrayLeaf) -> str | None:
     """The source's own record, which also has the order of the devices, unless the leaf has been
     given another sharding since."""
-    record, sharding = leaf.records.get("orbax"), leaf.notes.get("sharding")
+    record, sharding = leaf.facts.orbax_sharding, leaf.facts.sharding
     if sharding is None or (record and sharding_text(record, leaf.ndim) == sharding):
         return record
     rule, _, mesh = sharding.partition(" on ")
@@ -39,6 +39,6 @@ def record_of(leaf: ArrayLeaf) -> str | None:
         "sharding_type": "NamedSharding",
         "shape": [int(extent) for _, _, extent in axes],
         "axis_names": [name for name, _, _ in axes],
-        "partition_spec": spec[:-1] if "prng_impl" in leaf.notes else spec,
+        "partition_spec": spec[:-1] if leaf.facts.prng_impl else spec,
     }
     return json.dumps(document)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.dtypes import BY_TAG
+from ptreecli.arrays.facts import Facts
 from ptreecli.errors import FETCH_AGAIN, DamageError, damaged, missing
 from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
@@ -249,12 +250,10 @@ class TreeReader:
             folder, layout, complete=unfilled or bool(self._metadata.get(files.FILL_FLAG))
         )
         if leaf.type != "scalar":
-            if key_type := self._key_types.get(leaf.name):
-                array.notes = {"prng_impl": key_type}
-            if record := self._shardings.get(leaf.name):
-                array.records = {"orbax": record}
-                if sharding := sharding_text(record, array.ndim):
-                    array.notes = array.notes | {"sharding": sharding}
+            record, key_type = self._shardings.get(leaf.name), self._key_types.get(leaf.name)
+            if record or key_type:
+                sharding = record and sharding_text(record, array.ndim)
+                array.facts = Facts(key_type, sharding, orbax_sharding=record)
             return array
         if array.shape:
             raise malformed(folder, "a scalar is stored as an array")

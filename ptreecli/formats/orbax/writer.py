@@ -11,8 +11,8 @@ from typing import Any
 
 from ptreecli.engine.steps import Put, Session, Step
 from ptreecli.errors import UsageError
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.documents import parsing
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.orbax import files
 from ptreecli.formats.orbax.shardings import record_of
 from ptreecli.formats.writer import WriteOptions, Writer
@@ -37,22 +37,22 @@ _OTHER_FORMAT = "Leave it out with `drop`, or write zarr."
 class OrbaxWriter(Writer):
     home = "orbax"
 
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
-        self._extras, self._keeps_handlers = extras, options.keep_sharding
-        carried = [key for key, file in extras.files.items() if file.home == self.home]
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
+        self._contents, self._keeps_handlers = contents, options.keep_sharding
+        carried = [key for key, file in contents.files.items() if file.home == self.home]
         self._other_items = {key.partition("/")[0] for key in carried}
         self._trees = {
             name: _Tree(name, prefix, item, options)
-            for name, (prefix, item) in _items(tree, extras, self._other_items).items()
+            for name, (prefix, item) in _items(contents, self._other_items).items()
         }
         self.steps = [(each.session, step) for each in self._trees.values() for step in each.chunks]
         self.steps += [(Session(), put) for each in self._trees.values() for put in each.side_files]
-        for name, attachment in extras.attachments.items():
+        for name, attachment in contents.attachments.items():
             if not all(map(_FOLDER_NAME.fullmatch, (name, attachment.file))) or name in self._trees:
                 raise UsageError(f"the attachment {name!r} cannot be an Orbax item of that name")
             put = Put(f"{name}/{attachment.file}", json.dumps(attachment.value).encode())
             self.steps.append((Session(), put))
-        taken = {*self._trees, *extras.attachments, *carried}
+        taken = {*self._trees, *contents.attachments, *carried}
         for name in sorted(self._other_items):
             if name in taken or not _FOLDER_NAME.fullmatch(name) or name.casefold() in _RESERVED:
                 raise UsageError(f"two Orbax items would be named {name!r}", hint=_OTHER_FORMAT)
@@ -68,14 +68,16 @@ class OrbaxWriter(Writer):
         if "" not in self._trees:
             (output / files.V1_MARKER).write(b"")
         unmarked = {
-            n for n in self._other_items if f"{n}/{files.COMMIT_MARKER}" not in self._extras.files
+            n for n in self._other_items if f"{n}/{files.COMMIT_MARKER}" not in self._contents.files
         }
-        for name in sorted({"", *self._trees, *self._extras.attachments, *unmarked}, reverse=True):
+        for name in sorted(
+            {"", *self._trees, *self._contents.attachments, *unmarked}, reverse=True
+        ):
             (output / name / files.COMMIT_MARKER).write(b"Checkpoint commit was successful\n")
 
     def _step_metadata(self, commit_time: int | None) -> bytes:
-        handlers = {name: each.handler for name, each in self._extras.attachments.items()}
-        original = self._extras.layout.get("orbax", {})
+        handlers = {name: each.handler for name, each in self._contents.attachments.items()}
+        original = self._contents.layout.get("orbax", {})
         handlers |= {name: original.get(name) for name in sorted(self._other_items)}
         for name, tree in self._trees.items():
             is_kept = self._keeps_handlers and tree.handler == files.TREE_HANDLER
@@ -87,22 +89,22 @@ class OrbaxWriter(Writer):
             "performance_metrics": {},
             "init_timestamp_nsecs": commit_time or time.time_ns(),
             "commit_timestamp_nsecs": commit_time,
-            "custom_metadata": dict(self._extras.metadata),
+            "custom_metadata": dict(self._contents.metadata),
         }
         return json.dumps(document).encode()
 
 
-def _items(tree: Any, extras: Extras, others: Collection[str]) -> dict[str, tuple[Path, Any]]:
+def _items(contents: Contents, others: Collection[str]) -> dict[str, tuple[Path, Any]]:
     """Each item's place in `tree`, and its own tree. The name is empty for a flat checkpoint."""
-    names = [name for name in extras.items if _FOLDER_NAME.fullmatch(name)]
-    branch = open_node(tree)
+    names = [name for name in contents.items if _FOLDER_NAME.fullmatch(name)]
+    branch = open_node(tree := contents.tree)
     parts = branch.children if branch and len(names) > 1 else {}
     # Edits may have renamed, added or removed some of the items.
     if parts.keys() & names and all(_FOLDER_NAME.fullmatch(str(name)) for name in parts):
         return {str(name): (Path(name), item) for name, item in parts.items()}
     if len(names) == 1:
         return {names[0]: (Path(), tree)}
-    return {"state" if extras.attachments or others else "": (Path(), tree)}
+    return {"state" if contents.attachments or others else "": (Path(), tree)}
 
 
 class _Tree:
@@ -135,7 +137,7 @@ class _Tree:
                 shardings[base64.urlsafe_b64encode(str(Path(*within)).encode()).decode()] = sharding
                 value = self._entries[repr(tuple(map(str, within)))]["value_metadata"]
                 value["value_type"] = "jax.Array"
-            if sharding or "prng_impl" in plan.leaf.notes:
+            if sharding or plan.leaf.facts.prng_impl:
                 described.append(_array_record(plan, prefix))
         documents = {
             files.STRINGS: self._strings,
@@ -233,7 +235,7 @@ def _fit_folders(names: list[str]) -> bool:
 
 
 def _array_record(plan: ArrayPlan, prefix: Path) -> dict[str, Any]:
-    key_type = plan.leaf.notes.get("prng_impl")
+    key_type = plan.leaf.facts.prng_impl
     record = {
         "param_name": str(Path(*plan.path.keys[len(prefix) :])),
         "write_shape": plan.layout.file,

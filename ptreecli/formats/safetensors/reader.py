@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from ptreecli.errors import DamageError
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import Checkpoint, Extras
-from ptreecli.formats.common import flat
-from ptreecli.formats.common import manifest as description
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.common import flat, manifest as description
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.common.shards import read_weights
 from ptreecli.formats.safetensors import header
@@ -31,7 +30,7 @@ def read(probe: Probe) -> Checkpoint:
     arrays, index_metadata = read_weights(checkpoint, probe, read_file)
     metadata = {name: value for key in sorted(by_file) for name, value in by_file[key].items()}
     walk = index_metadata.get(description.KEY, metadata.pop(description.KEY, None))
-    checkpoint.extras = Extras(metadata)
+    checkpoint.update(metadata=metadata)
     flat.set_tree(checkpoint, arrays, walk)
     # Some writers count the files' headers too.
     honest = (checkpoint.stored_bytes, sum(sizes))

@@ -7,13 +7,12 @@ from typing import Any
 
 from ptreecli.engine.steps import Session, Step
 from ptreecli.errors import UsageError
-from ptreecli.formats.checkpoint import Extras
-from ptreecli.formats.common import flat
-from ptreecli.formats.common import manifest as description
+from ptreecli.formats.common import flat, manifest as description
 from ptreecli.formats.common.plain_bytes import file_steps
-from ptreecli.formats.models.layout import Files, Named, models_in, packed_size, plan_files, split
-from ptreecli.formats.models.names import SAFETENSORS
-from ptreecli.formats.models.writer import ModelWriter
+from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.layout import Files, Named, models_in, packed_size, plan_files, split
+from ptreecli.formats.folder.names import SAFETENSORS
+from ptreecli.formats.folder.writer import ModelWriter
 from ptreecli.formats.safetensors import header
 from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -24,29 +23,29 @@ class SafetensorsWriter(ModelWriter):
     weights_suffix = SAFETENSORS
 
     @classmethod
-    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+    def writes_folder(cls, contents: Contents, options: WriteOptions) -> bool:
         """Also under the name of a file, if the arrays need several shards."""
         if not options.name.endswith(SAFETENSORS):
             return True
         most = options.max_shard_size
-        return most is not None and len(split(flat.flat_names(tree, "safetensors"), most)) > 1
+        return most is not None and len(split(flat.flat_names(contents, "safetensors"), most)) > 1
 
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
         super().__init__()
-        if not self.writes_folder(tree, options):
-            self._add(tree, extras, Files({"": flat.flat_names(tree, "safetensors")}), options)
+        if not self.writes_folder(contents, options):
+            self._add(contents, Files({"": flat.flat_names(contents, "safetensors")}), options)
             return
-        for model in models_in(tree, extras):
-            files = plan_files(model, extras, SAFETENSORS, options.max_shard_size)
-            self._add(model.tree, extras, files, options)
+        for model in models_in(contents):
+            files = plan_files(model, contents, SAFETENSORS, options.max_shard_size)
+            self._add(contents.with_tree(model.tree), files, options)
 
-    def _add(self, tree: Any, extras: Extras, files: Files, options: WriteOptions) -> None:
+    def _add(self, contents: Contents, files: Files, options: WriteOptions) -> None:
         for shard in files.shards.values():
             for name, (path, leaf) in shard.items():
                 _check(name, path, leaf)
-        walk = {description.KEY: flat.walk_text(tree, extras)}
+        walk = {description.KEY: flat.walk_text(contents)}
         # The Hub's loaders look for `format`.
-        metadata = {"format": "pt"} | {k: v for k, v in extras.metadata.items() if _is_text(k, v)}
+        metadata = {"format": "pt"} | {k: v for k, v in contents.metadata.items() if _is_text(k, v)}
         self.add_index(files, walk)
         if not files.index_file:
             metadata |= walk

@@ -8,11 +8,11 @@ the writer puts them back, or else flattens whatever holds only arrays.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ptreecli.errors import UsageError
-from ptreecli.formats.checkpoint import Extras
+from ptreecli.formats.contents import Contents, Follower
 from ptreecli.formats.pickles.objects import Call
 from ptreecli.formats.torch.containers import Meter, attributes_of, members_of
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -34,19 +34,19 @@ class Nesting:
         self._versions: dict[str, dict[str, Any]] = {}
 
     @classmethod
-    def of(cls, extras: Extras) -> Nesting:
-        nesting, stored = cls(), extras.layout.get(_LAYOUT)
+    def of(cls, contents: Contents) -> Nesting:
+        nesting, stored = cls(), contents.layout.get(_LAYOUT)
         match stored:
             case {"dicts": dict(dicts), "versions": dict(versions)}:
                 nesting._dicts = dict(dicts)
                 nesting._versions = {k: v for k, v in versions.items() if isinstance(v, dict)}
         return nesting
 
-    def added_to(self, extras: Extras) -> Extras:
+    def added_to(self, contents: Contents) -> Contents:
         if not self._dicts:
-            return extras
+            return contents
         stored = {"dicts": self._dicts, "versions": self._versions}
-        return extras._replace(layout={**extras.layout, _LAYOUT: stored})
+        return contents.with_layout(_LAYOUT, stored)
 
     def below(self, root: Path) -> Nesting:
         """The nesting of a subtree. A part of a state dict stays flat."""
@@ -129,6 +129,20 @@ class Nesting:
         # From PyTorch, a list was a list. From JAX, it is layers.
         is_named = isinstance(node, dict) and all(isinstance(key, str) for key in node)
         return is_named or not self._dicts
+
+
+class Dictionaries(Follower):
+    def below(self, contents: Contents, root: Path) -> Contents:
+        return Nesting.of(contents).below(root).added_to(contents)
+
+    def moved(self, contents: Contents, moves: Iterable[tuple[Path, Path]]) -> Contents:
+        return Nesting.of(contents).moved(moves, contents.tree).added_to(contents)
+
+    def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
+        nesting = Nesting.of(inputs[0])
+        for each in inputs[1:]:
+            nesting.add(Nesting.of(each), inputs[0].tree)
+        return nesting.added_to(contents)
 
 
 def _name(path: Path) -> str:

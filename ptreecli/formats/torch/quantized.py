@@ -36,7 +36,7 @@ def quantized(call: Call, tensors: Tensors) -> tuple[ArrayLeaf, dict[str, ArrayL
     assert isinstance(integers, ArrayLeaf)
     fixed = [term.annotated(fixed=True) for term in terms]
     named = dict(zip(("scale", "zero_point"), fixed, strict=True))
-    return integers.annotated(notes={"encoding": view.dtype}), named
+    return integers.annotated(encoding=view.dtype), named
 
 
 def _number(value: float, code: str, tensors: Tensors) -> ArrayLeaf:

@@ -69,7 +69,7 @@ def _read_file(file: Location, saved: Saved) -> Checkpoint:
         return translator, tree
 
     translator, tree = own = translated(file.name)
-    checkpoint.extras = translator.nesting.added_to(checkpoint.extras)
+    checkpoint.contents = translator.nesting.added_to(checkpoint.contents)
     if translator.shards and not checkpoint.faults:
         names = ranks.family_of(file)
         every = ask_each(file, lambda name: own if name == file.name else translated(name), names)

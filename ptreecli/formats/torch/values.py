@@ -17,7 +17,7 @@ from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.formats.torch.numpy_arrays import InlineData
 from ptreecli.formats.torch.quantized import quantized
 from ptreecli.formats.torch.tensors import Tensors, dtype_name, integers, view_of
-from ptreecli.lazy.leaf import ArrayLeaf, Notes
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import check_limit, checked_shape
 from ptreecli.tree.nodes import Names, Opaque
 from ptreecli.tree.paths import MAX_DEPTH, ROOT, Key, Path
@@ -169,7 +169,7 @@ class Translator:
                 members.setdefault(name, value)
             else:
                 where = ".".join(map(str, [*path.keys, name]))
-                self._checkpoint.left_out.append(LeftOut(where, "not in the module's state dict"))
+                self._checkpoint.leave_out(LeftOut(where, "not in the module's state dict"))
         return members
 
     def _with_attributes(self, node: Any, state: Any, path: Path, length: int) -> Any:
@@ -194,10 +194,12 @@ class Translator:
             return DAMAGED if local is DAMAGED else unread
         if not attributes or not self._any_arrays.found_in(state):
             return Opaque(f"a tensor of the class {kind}")
-        notes: Notes = {"encoding": f"{kind.rpartition('.')[2]}{list(shape)}"}
+        coding = f"{kind.rpartition('.')[2]}{list(shape)}"
         return map_leaves(
             grouped(self._children(attributes, path, length), split=False),
-            lambda _, x: x.annotated(fixed=True, notes=notes) if isinstance(x, ArrayLeaf) else x,
+            lambda _, x: (
+                x.annotated(fixed=True, encoding=coding) if isinstance(x, ArrayLeaf) else x
+            ),
         )
 
     def _array(self, call: Call, path: Path) -> ArrayLeaf | Opaque | _Accompanied:
@@ -235,6 +237,6 @@ def with_ties(tree: Any) -> Any:
         if not isinstance(leaf, ArrayLeaf) or not leaf.size:
             return leaf
         original = first.setdefault(id(leaf), path)
-        return leaf if original == path else leaf.annotated(notes={"tie": original.quoted()})
+        return leaf if original == path else leaf.annotated(tie=original.quoted())
 
     return map_leaves(tree, noted)

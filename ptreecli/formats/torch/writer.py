@@ -8,18 +8,18 @@ from typing import Any
 from ptreecli.arrays import windows
 from ptreecli.engine.steps import Part, Session, Step
 from ptreecli.errors import UsageError, blaming
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.zip_step import Entry, WriteZip
-from ptreecli.formats.models.layout import models_in, plan_files
-from ptreecli.formats.models.names import TORCH
-from ptreecli.formats.models.writer import ModelWriter
+from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.layout import models_in, plan_files
+from ptreecli.formats.folder.names import TORCH
+from ptreecli.formats.folder.writer import ModelWriter
 from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.formats.torch.pickling import check_array, pickled
 from ptreecli.formats.writer import WriteOptions
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import true_ties
 from ptreecli.tree.paths import Path, listing
-from ptreecli.tree.stored import leaves, map_leaves
+from ptreecli.tree.stored import map_leaves
 
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 _ALIGNMENT = 64  # PyTorch's own, which `mmap=True` keeps in memory.
@@ -30,27 +30,30 @@ class TorchWriter(ModelWriter):
     holds_metadata = False
 
     @classmethod
-    def writes_folder(cls, tree: Any, options: WriteOptions) -> bool:
+    def writes_folder(cls, contents: Contents, options: WriteOptions) -> bool:
         return not options.name.endswith(_FILE_SUFFIXES)
 
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
         super().__init__()
-        for path, leaf in arrays_of(tree):
+        for path, leaf in contents.arrays:
             with blaming(path):
                 check_array(leaf)
         # One leaf may stand at two paths that are not tied, so each path gets its own.
-        tree = map_leaves(tree, lambda _, x: x.annotated() if isinstance(x, ArrayLeaf) else x)
-        if not self.writes_folder(tree, options):
+        tree = map_leaves(
+            contents.tree, lambda _, x: x.annotated() if isinstance(x, ArrayLeaf) else x
+        )
+        contents = contents.with_tree(tree)
+        if not self.writes_folder(contents, options):
             if options.max_shard_size is not None:
                 raise UsageError("`max_shard_size` needs a folder, and this name is a file's")
-            value = Nesting.of(extras).restored(tree)
-            self.steps.append((Session(), _file_step("", value, arrays_of(tree))))
+            value = Nesting.of(contents).restored(tree)
+            self.steps.append((Session(), _file_step("", value, contents.arrays)))
             return
-        if others := [path for path, leaf in leaves(tree) if not isinstance(leaf, ArrayLeaf)]:
+        if others := [path for path, leaf in contents.leaves if not isinstance(leaf, ArrayLeaf)]:
             message = f"a model folder holds only arrays, and not {listing(others, 3)}"
             raise UsageError(message, hint="Take the weights with `subtree`, or write a .pt file.")
-        for model in models_in(tree, extras):
-            files = plan_files(model, extras, TORCH, options.max_shard_size)
+        for model in models_in(contents):
+            files = plan_files(model, contents, TORCH, options.max_shard_size)
             self.add_index(files, {})
             for key, shard in files.shards.items():
                 value = {name: leaf for name, (_, leaf) in shard.items()}

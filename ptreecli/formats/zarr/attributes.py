@@ -1,4 +1,4 @@
-"""The attributes and dimension names of zarr arrays, which travel in a leaf's record `zarr`."""
+"""The attributes and dimension names of zarr arrays."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ptreecli.arrays.deferred import np
+from ptreecli.arrays.facts import Facts
 from ptreecli.formats.common.documents import compact_json
 from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -32,16 +33,28 @@ def with_attributes(
     names = fields["dimension_names"]
     if names is not None and not (isinstance(names, list) and len(names) == array.ndim):
         raise ValueError(f"the dimension names {names!r} do not fit the shape")
-    fields = {name: value for name, value in fields.items() if value}
-    return array.annotated(records={"zarr": compact_json(fields)}) if fields else array
+    facts = facts_of(fields)
+    return array.annotated(facts) if any(facts) else array
+
+
+def facts_of(fields: Mapping[str, Any]) -> Facts:
+    attributes, names = fields.get("attributes"), fields.get("dimension_names")
+    return Facts(
+        attributes=compact_json(attributes) if attributes else None,
+        dimension_names=tuple(names) if names else None,
+    )
 
 
 def fields_of(leaf: ArrayLeaf) -> dict[str, Any]:
     """The fields that its zarr 3 document has besides those of its layout."""
-    fields = json.loads(leaf.records["zarr"]) if "zarr" in leaf.records else {}
-    if leaf.inputs and leaf.element.kind == "float":
-        _recast_markers(fields.get("attributes", {}), leaf)
-    return {name: fields[name] for name in ("attributes", "dimension_names") if name in fields}
+    fields: dict[str, Any] = {}
+    if leaf.facts.attributes:
+        fields["attributes"] = json.loads(leaf.facts.attributes)
+        if leaf.inputs and leaf.element.kind == "float":
+            _recast_markers(fields["attributes"], leaf)
+    if leaf.facts.dimension_names:
+        fields["dimension_names"] = list(leaf.facts.dimension_names)
+    return fields
 
 
 def _recast_markers(attributes: dict[str, Any], leaf: ArrayLeaf) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptreecli.errors import FETCH_AGAIN, DamageError
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing, read_object
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.zarr.array import ChunkedArray
@@ -33,8 +33,7 @@ from ptreecli.formats.zarr.layout import (
     UnsupportedArrayError,
     parse_layout,
 )
-from ptreecli.formats.zarr.native import nodes
-from ptreecli.formats.zarr.native import reader as native
+from ptreecli.formats.zarr.native import nodes, reader as native
 from ptreecli.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
 from ptreecli.storage.mounted import outermost
 from ptreecli.storage.parallel import ask_each
@@ -97,7 +96,7 @@ class _Hierarchy:
         for key in sorted(self._documents, key=lambda key: (natural_key(path_of(key)), key)):
             with checkpoint.noting_faults(path_of(key)):
                 self._add(key)
-        checkpoint.extras = Extras(self._groups.get((), {}), attributes=self._groups)
+        checkpoint.update(metadata=self._groups.get((), {}), attributes=self._groups)
         checkpoint.details.append("v3" if V3_METADATA in self._files else "v2")
         checkpoint.stored_bytes = sum(stamp.size for stamp in self._files.values())
         checkpoint.owns = self._owns

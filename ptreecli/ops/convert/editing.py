@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ptreecli.edits.assign import Set, Typed
-from ptreecli.edits.casting import Cast, parse_cast
-from ptreecli.edits.like import conform
-from ptreecli.edits.naming import Rename
-from ptreecli.edits.recipe import RecipeStep, naming, run
-from ptreecli.edits.recipe_file import read_recipe
-from ptreecli.edits.resizing import Pad, Slice
-from ptreecli.edits.tracing import Move, Placed, trace
-from ptreecli.errors import UsageError
-from ptreecli.formats.checkpoint import Checkpoint, Extras
-from ptreecli.formats.rearrange import after_moves
+from ptreecli.editing.assign import Set, Typed
+from ptreecli.editing.casting import Cast, parse_cast
+from ptreecli.editing.contents import edited
+from ptreecli.editing.like import conform
+from ptreecli.editing.naming import Rename
+from ptreecli.editing.recipe import RecipeStep, naming, run
+from ptreecli.editing.recipe_file import read_recipe
+from ptreecli.editing.resizing import Pad, Slice
+from ptreecli.editing.tracing import Move, Placed
+from ptreecli.errors import UsageError, warn
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
-from ptreecli.lazy.ties import update_ties
+from ptreecli.models.quantization import dequantized
+from ptreecli.models.refit import with_stated_dtype
 from ptreecli.ops.open import Where, open_checkpoint
 from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import Pattern, split_assignment
-from ptreecli.tree.stored import leaves, map_leaves
+from ptreecli.tree.stored import map_leaves
 from ptreecli.tree.values import dtype_name, has_dtype, shape_of
 
 
@@ -43,12 +45,10 @@ class Edits(NamedTuple):
 
 
 class Edited(NamedTuple):
-    tree: Any
-    extras: Extras
+    contents: Contents
     moves: Sequence[Move] = ()
     spared: Sequence[Path] = ()  # Fixed arrays that a bare cast left alone.
     one_way: Sequence[tuple[str, Path]] = ()  # Steps that `reverse` would not undo.
-    inputs: Sequence[Checkpoint] = ()  # The template, if there is one.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -60,23 +60,35 @@ class Edited(NamedTuple):
         }
 
 
-def apply_edits(tree: Any, extras: Extras, edits: Edits) -> Edited:
-    if edits == Edits():
-        return Edited(tree, extras)
+def prepared(inputs: Sequence[Checkpoint], edits: Edits) -> list[Contents]:
+    """The contents of each, after the edits that come before a merge."""
+    if not edits.dequantize:
+        return [each.contents for each in inputs]
+    with naming("`cast`"):
+        bare = [element for pattern, element in map(parse_cast, edits.cast) if pattern is None]
+    plain = []
+    for each in inputs:
+        with naming(str(each.location)):
+            plain.append(dequantized(each.contents, bare[-1] if bare else None))
+    if all(new.tree is old.tree for new, old in zip(plain, inputs, strict=True)):
+        warn("`dequantize` found nothing quantised")
+    return plain
 
-    edited, spared, one_way = tree, list[Path](), list[tuple[str, Path]]()
+
+def apply_edits(contents: Contents, edits: Edits) -> Edited:
+    if edits == Edits():
+        return Edited(contents)
+    tree, spared, one_way = contents.tree, list[Path](), list[tuple[str, Path]]()
     for step in _steps_of(edits):
-        outcome = run(edited, [_within_item(step, edited, extras)])
-        edited, spared, one_way = outcome.tree, spared + outcome.spared, one_way + outcome.one_way
-    moves = trace(tree, edited)
-    renamed = ((old[0].path, new.path) for old, new in moves if len(old) == 1 and new)
-    edited, extras = update_ties(tree, edited), after_moves(extras, renamed, edited)
-    if leaves(edited, lambda x: not isinstance(x, ArrayLeaf) and has_dtype(x)):
-        edited = map_leaves(edited, lambda _, x: as_leaf(x) if has_dtype(x) else x)
-    templates = [] if edits.like is None else [open_checkpoint(edits.like)]
-    for template in templates:
-        edited, extras = conform(edited, extras, template)
-    return Edited(edited, extras, moves, spared, one_way, templates)
+        done = run(tree, [_within_item(step, contents.with_tree(tree))])
+        tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
+    result, moves = edited(contents, tree)
+    if any(not isinstance(x, ArrayLeaf) and has_dtype(x) for _, x in result.leaves):
+        tree = map_leaves(result.tree, lambda _, x: as_leaf(x) if has_dtype(x) else x)
+        result = result.with_tree(tree)
+    if edits.like is not None:
+        result = conform(result, open_checkpoint(edits.like))
+    return Edited(with_stated_dtype(result) if edits.cast else result, moves, spared, one_way)
 
 
 def _leaf_json(placed: Placed) -> dict[str, Any]:
@@ -119,12 +131,12 @@ def _sides(text: str, form: str) -> tuple[str, str]:
     return sides
 
 
-def _within_item(step: RecipeStep, tree: Any, extras: Extras) -> RecipeStep:
+def _within_item(step: RecipeStep, contents: Contents) -> RecipeStep:
     """The step without the name of the only item, if its patterns start with that on all sides."""
 
     def shortened(value: Any) -> Any:
         if isinstance(value, Pattern):
-            text = extras.within(tree, str(value))
+            text = contents.within(str(value))
             return value if text == str(value) else Pattern.parse(text)
         return type(value)(map(shortened, value)) if type(value) in (list, tuple) else value
 

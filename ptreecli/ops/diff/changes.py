@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ptreecli.arrays.facts import NO_FACTS
 from ptreecli.arrays.shaped import Shaped
 from ptreecli.errors import UsageError
 from ptreecli.formats.checkpoint import Checkpoint
@@ -56,7 +57,7 @@ def pair_up(first: Any, second: Any) -> tuple[list[Pair], list[Change]]:
         if (
             isinstance(a, ArrayLeaf)
             and isinstance(b, ArrayLeaf)
-            and (a.element, a.shape, a.notes) == (b.element, b.shape, b.notes)
+            and (a.element, a.shape, a.facts) == (b.element, b.shape, b.facts)
         ):
             alike.append((path, a, b))
             continue
@@ -76,7 +77,7 @@ def describe(node: Any) -> str:
 
 def key_type(leaf: Any) -> str | None:
     """The generator of a typed PRNG key."""
-    return getattr(leaf, "notes", {}).get("prng_impl") if isinstance(leaf, Shaped) else None
+    return getattr(leaf, "facts", NO_FACTS).prng_impl if isinstance(leaf, Shaped) else None
 
 
 def same_value(first: Any, second: Any) -> bool:

@@ -59,7 +59,7 @@ def diff(
     _narrow(first, second, selection, subtrees)
     for checkpoint in (first, second):
         checkpoint.insist_on(checkpoint.tree)
-        unread_objects(checkpoint.tree, checkpoint.location)
+        unread_objects(checkpoint.contents, checkpoint.location)
     alike, found = pair_up(first.tree, second.tree)
     compared = len(alike) + sum(change.kind in ("shape", "dtype") for change in found)
     unreadable = []

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ptreecli.engine.executor import Executor
 from ptreecli.errors import UsageError, warn
-from ptreecli.formats.accounting import by_folder
 from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import by_folder
 from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.lazy.leaf import arrays_of
 from ptreecli.ops.diff.changes import Change
@@ -61,11 +61,11 @@ def compare(
 def _attributes(checkpoint: Checkpoint) -> str:
     """Those of the root are the metadata, which formats keep in different ways."""
     groups = {
-        str(Path.of(keys)): each for keys, each in checkpoint.extras.attributes.items() if keys
+        str(Path.of(keys)): each for keys, each in checkpoint.contents.attributes.items() if keys
     }
     arrays = {
         str(path): fields_of(leaf)
-        for path, leaf in arrays_of(checkpoint.tree, lambda leaf: leaf.records)
+        for path, leaf in arrays_of(checkpoint.tree, lambda leaf: any(leaf.facts))
     }
     return json.dumps(
         {name: each for name, each in (groups | arrays).items() if each}, sort_keys=True
@@ -76,8 +76,10 @@ def not_compared(comparison: Comparison) -> list[str]:
     """All that lies beside the two trees."""
     names = set[str]()
     for checkpoint in (comparison.first, comparison.second):
-        files = by_folder(dict.fromkeys(checkpoint.extras.files, ""))
-        names.update(checkpoint.attachments, (each.name for each in files + checkpoint.left_out))
+        files = by_folder(dict.fromkeys(checkpoint.contents.files, ""))
+        names.update(
+            checkpoint.attachments, (each.name for each in [*files, *checkpoint.contents.left_out])
+        )
     return sorted(names)
 
 

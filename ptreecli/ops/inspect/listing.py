@@ -26,7 +26,7 @@ def leaf_fields(leaf: Any) -> dict[str, Any]:
     if isinstance(leaf, ArrayLeaf):
         role = "fixed" if leaf.fixed else "position"
         described = {"dtype": leaf.element.name, "shape": list(leaf.shape), "role": role}
-        return {"kind": "array", **_BLANK, **leaf.notes, **described}
+        return {"kind": "array", **_BLANK, **leaf.facts.notes, **described}
     for hollow, kind in _HOLLOW_KINDS:
         if isinstance(leaf, hollow):
             return {"kind": kind, **_BLANK}

@@ -37,7 +37,7 @@ class TensorDestination(NamedTuple):
         return self.make(next(iter(buffers.values()), None))
 
 
-class Destination(NamedTuple):
+class Receiver(NamedTuple):
     leaf: ArrayLeaf
     form: Form = "numpy"
     placement: Placement | None = None
@@ -71,10 +71,10 @@ def destination(
     placer: Placer | None,
     devices: Collection[Device] | None,
     default: Form,
-) -> Destination | TensorDestination:
+) -> Receiver | TensorDestination:
     """`template` is None in a load that has none. `placer` wins over it, and it over `default`."""
     if template is not None and not is_array(template):
-        return Destination(leaf)
+        return Receiver(leaf)
     if placer is None:
         form, placement = (default, None) if template is None else _like(template)
     else:
@@ -95,14 +95,14 @@ def destination(
     if placement is not None:
         placement.check(leaf.shape[:-1] if key_impl else leaf.shape, leaf.element, function="load")
     if placement is None or form == "uncommitted":
-        return Destination(leaf, form, key_impl=key_impl)
-    return Destination(leaf, form, placement, _chosen(placement, devices, form), key_impl)
+        return Receiver(leaf, form, key_impl=key_impl)
+    return Receiver(leaf, form, placement, _chosen(placement, devices, form), key_impl)
 
 
 def _as_tensor(path: Path, leaf: ArrayLeaf, template: Any) -> TensorDestination:
     from ptreecli.frameworks import torch
 
-    raw = leaf.notes.get("torch_dtype")
+    raw = leaf.facts.torch_dtype
     if template is None:
         dtype = torch.dtype_for(leaf.element, leaf.shape, raw)
         make: Any = functools.partial(torch.from_host, dtype=dtype)
@@ -130,7 +130,7 @@ def _like(template: Any) -> tuple[Form, Placement | None]:
 
 def _key_impl(path: Path, leaf: ArrayLeaf, template: Any) -> str | None:
     """The generator of the keys that `leaf` should become, if it should."""
-    impl = leaf.notes.get("prng_impl")
+    impl = leaf.facts.prng_impl
     if not (impl if template is None else is_prng_key(template)):
         return None
     from ptreecli.frameworks import jax

@@ -75,7 +75,7 @@ def load(
             with blaming(at):
                 leaf = as_leaf(stored)
                 plan[at] = destination(at, leaf, template, placement, chosen, FRAMEWORKS[framework])
-            noted = leaf.notes.get("tie", at.quoted()) if framework == "torch" else None
+            noted = (leaf.facts.tie or at.quoted()) if framework == "torch" else None
             ties[at] = noted or (placement is None and tie_key(template)) or at
         buffers = read_windows([(at, each.leaf, each.windows()) for at, each in plan.items()])
         originals, values = _originals(ties, buffers), dict[Path, Any]()

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.edits.arithmetic.lora import Folded
-from ptreecli.edits.arithmetic.methods import Combined, Input, Method, combine
+from ptreecli.editing.arithmetic.methods import Combined, Input, Method, combine
+from ptreecli.editing.contents import joined
 from ptreecli.errors import UsageError, warn
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
-from ptreecli.formats.models.config import CONFIG
+from ptreecli.formats.folder.config import CONFIG
+from ptreecli.models.lora import Folded
+from ptreecli.models.tied import named_alike
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
-from ptreecli.ops.convert.dequantizing import dequantize_inputs
-from ptreecli.ops.convert.tied import named_alike, warn_of_broken_ties
+from ptreecli.ops.convert.editing import prepared
 from ptreecli.ops.merge.adapters import fold_adapters
-from ptreecli.ops.merge.extras import merged_extras, without_metrics
 from ptreecli.ops.merge.union import Union, union
 from ptreecli.ops.open import Where, open_all
+from ptreecli.ops.runs.metrics import METRICS
 from ptreecli.ops.runs.steps import last_steps
 from ptreecli.ops.unread import unread_objects
 from ptreecli.ops.write.write import output_format
@@ -63,31 +65,40 @@ def merge(
         raise UsageError("merge needs at least two checkpoints", hint="For one, use convert.")
     inputs = open_all(sources, request.selection, with_companions=True)
     for checkpoint in inputs:
-        unread_objects(checkpoint.tree, checkpoint.location)
-    dequantize_inputs(inputs, request.edits)
+        unread_objects(checkpoint.contents, checkpoint.location)
+    given = prepared(inputs, request.edits)
     combined: Union | Combined
     if method:
-        trees = named_alike([each.tree for each in inputs])
+        trees = named_alike([each.tree for each in given])
         names = [str(each.location) for each in inputs]
         combined = combine([*map(Input, names, trees)], method)
     else:
-        combined = union(inputs, overwrite=how.overwrite)
-        warn_of_broken_ties(inputs[0].tree, combined.tree)
-    tree, extras, folded = combined.tree, merged_extras(inputs), None
+        combined = union(given, overwrite=how.overwrite)
+    contents, folded = joined(combined.tree, given), None
     if method or how.lora:
-        extras = without_metrics(extras, inputs)
+        contents = _without_metrics(contents)
     if how.lora:
-        folded, adapters = fold_adapters(tree, extras, how.lora)
-        tree, inputs = folded.tree, [*inputs, *adapters]
+        contents, folded = fold_adapters(contents, how.lora)
     default = inputs[0].format if inputs[0].format in WRITABLE.keys() - {"torch"} else "zarr"
     name = "" if target is None else locate(target).name
     format = output_format(name, request.output.format, default)
     fell_back = output_format(name, request.output.format, inputs[0].format) != format
-    if fell_back and CONFIG in extras.files:
+    if fell_back and CONFIG in contents.files:
         warn("the output is zarr, which the model's loader does not read: choose its `format`")
     target = f"merged{WRITABLE[format].suffix}" if target is None else target
     request = request._replace(output=request.output._replace(format=format))
-    return Merged(combined, folded, edit_and_write(tree, extras, inputs, target, request))
+    return Merged(combined, folded, edit_and_write(contents, inputs, target, request))
+
+
+def _without_metrics(contents: Contents) -> Contents:
+    """Nothing has been measured of new weights."""
+    if METRICS not in {*contents.metadata, *contents.attachments}:
+        return contents
+    return contents.replace(
+        metadata={name: x for name, x in contents.metadata.items() if name != METRICS},
+        attachments={name: x for name, x in contents.attachments.items() if name != METRICS},
+        left_out=[each for each in contents.left_out if not each.name.endswith(f"/{METRICS}")],
+    ).leaving_out([METRICS], "they were not measured on the merged weights")
 
 
 def _method(how: Merging, count: int) -> Method | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.edits.arithmetic.roles import lora_factors, scales_of
+from ptreecli.editing.arithmetic.roles import lora_factors, scales_of
 from ptreecli.errors import MergeError, warn
-from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.tree.branches import open_node
 from ptreecli.tree.merge import Change, merge_with_report
@@ -46,9 +46,9 @@ def _differ(change: Change) -> bool:
     return shape_of(before) != shape_of(after) or not same_type(before, after)
 
 
-def union(checkpoints: Sequence[Checkpoint], *, overwrite: bool) -> Union:
+def union(inputs: Sequence[Contents], *, overwrite: bool) -> Union:
     try:
-        tree, changes = merge_with_report([each.tree for each in checkpoints], overwrite)
+        tree, changes = merge_with_report([each.tree for each in inputs], overwrite)
     except MergeError as error:
         if any(conflict.needs_overwrite for conflict in error.conflicts):
             error.hint = (
@@ -58,20 +58,20 @@ def union(checkpoints: Sequence[Checkpoint], *, overwrite: bool) -> Union:
     if overwrite and all(change.change == "added" for change in changes):
         message = "`overwrite` replaced nothing: the inputs have no path in common"
         warn(message)
-    for checkpoint in checkpoints if overwrite else ():
-        _warn_of_stale_scales(checkpoint, tree)
-    is_adapter = [_is_adapter(each.tree) for each in checkpoints]
+    for given in inputs if overwrite else ():
+        _warn_of_stale_scales(given, tree)
+    is_adapter = [_is_adapter(each.tree) for each in inputs]
     if any(is_adapter) and not all(is_adapter):
         message = (
-            f"{checkpoints[is_adapter.index(True)].location} is a LoRA adapter. Its tensors are "
+            f"{inputs[is_adapter.index(True)].sources[0]} is a LoRA adapter. Its tensors are "
             "only put beside the model's, where no loader uses them: fold it in with `lora`"
         )
         warn(message)
     return Union(tree, changes)
 
 
-def _warn_of_stale_scales(checkpoint: Checkpoint, merged: Any) -> None:
-    arrays = arrays_of(checkpoint.tree)
+def _warn_of_stale_scales(given: Contents, merged: Any) -> None:
+    arrays = arrays_of(given.tree)
     if not (scales := scales_of(arrays)):
         return
     own, now = dict(arrays), dict(arrays_of(merged))
@@ -82,7 +82,7 @@ def _warn_of_stale_scales(checkpoint: Checkpoint, merged: Any) -> None:
     ]
     if stale:
         warn(
-            f"the scales of {listing([*dict.fromkeys(stale)], 3)} in {checkpoint.location} stay, "
+            f"the scales of {listing([*dict.fromkeys(stale)], 3)} in {given.sources[0]} stay, "
             "but beside another input's weights. Add `dequantize=True` to merge plain ones"
         )
 

@@ -79,7 +79,7 @@ def resharded(tree: Any, mesh: Mesh, rules: Sequence[str]) -> tuple[Any, dict[Pa
     def note(path: Path, leaf: Any) -> Any:
         if path not in placed:
             return leaf
-        return leaf.annotated(notes={"sharding": f"{placed[path].rule(leaf.ndim)} on {mesh}"})
+        return leaf.annotated(sharding=f"{placed[path].rule(leaf.ndim)} on {mesh}")
 
     return map_leaves(tree, note), {
         path: tile_for(leaf, set(placed[path].windows(leaf.shape)))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ptreecli.errors import DamageError, StorageError, UsageError, warn
 from ptreecli.findings import Finding
 from ptreecli.formats.detect.examine import examine_step
-from ptreecli.formats.detect.runs import Run
-from ptreecli.formats.models.contents import is_optimiser
+from ptreecli.formats.detect.runs import RunFolder
+from ptreecli.formats.folder.beside import is_optimiser
 from ptreecli.ops.open import Selection, Where, narrow, open_checkpoint
 from ptreecli.ops.prune.slim import Slimming
 from ptreecli.ops.resources import Resources
@@ -36,7 +36,7 @@ class Pruning(NamedTuple):
     slim: Sequence[str] = ()
 
 
-class Plan(NamedTuple):
+class Pruned(NamedTuple):
     """Every step is in one of `kept`, `spared` and `removed`. Sizes are the bytes that go."""
 
     source: Where
@@ -61,7 +61,7 @@ class Plan(NamedTuple):
         }
 
 
-def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool) -> Plan:
+def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool) -> Pruned:
     """Unless `dry_run`, this first clears what an earlier prune left when it was cut off."""
     keep = Keep.of(request.keep_last, request.keep_every, request.keep_best, request.by)
     if not (keep.has_rules or request.slim):
@@ -94,15 +94,15 @@ def plan(source: Where, request: Pruning, resources: Resources, *, dry_run: bool
             removed.pop(fallback, None)
             slimmed.pop(fallback, None)
     kept, spared = dict(sorted(kept.items())), dict(sorted(spared.items()))
-    return Plan(source, kept, spared, removed, slimmed, request.slim)
+    return Pruned(source, kept, spared, removed, slimmed, request.slim)
 
 
-def carry_out(planned: Plan, resources: Resources) -> Plan:
+def carry_out(planned: Pruned, resources: Resources) -> Pruned:
     """What was done. The run is looked at again, since the user may have taken time to answer."""
     run = run_at(locate(planned.source))
     if not run.steps.keys() >= {*planned.kept, *planned.removed}:
         message = "a step has gone since the plan was made, so nothing is removed"
-        raise StorageError(message, file=planned.source, hint="Run the command again.")
+        raise StorageError(message, file=planned.source, hint="RunFolder the command again.")
     spared = protected(run, planned.removed)
     removed = {n: size for n, size in planned.removed.items() if n not in spared}
     for number in removed:
@@ -125,7 +125,7 @@ def _finish_interrupted(source: Where) -> None:
         clear_leftovers(folder / step.name, keep_resumable=True)
 
 
-def _finished(run: Run) -> tuple[dict[int, Metrics], dict[int, str]]:
+def _finished(run: RunFolder) -> tuple[dict[int, Metrics], dict[int, str]]:
     """The metrics of the finished steps, and the steps that no rule may count on or remove."""
     metrics, spared = {}, {}
     for step in read_steps(run, run.steps):
@@ -144,7 +144,11 @@ def _finished(run: Run) -> tuple[dict[int, Metrics], dict[int, str]]:
 
 
 def _slimmed(
-    run: Run, numbers: Sequence[int], newest: int, patterns: Sequence[str], resources: Resources
+    run: RunFolder,
+    numbers: Sequence[int],
+    newest: int,
+    patterns: Sequence[str],
+    resources: Resources,
 ) -> dict[int, int]:
     for pattern in patterns:  # `Slimming` would take a malformed one for one that matches nothing.
         Pattern.parse(pattern)
@@ -165,7 +169,7 @@ def _slimmed(
     return sizes
 
 
-def _before_divergence(run: Run, numbers: set[int], resources: Resources) -> int | None:
+def _before_divergence(run: RunFolder, numbers: set[int], resources: Resources) -> int | None:
     """The step to go back to, if the newest has diverged. Raises if that one is damaged."""
     *older, newest = sorted(numbers)
     damage, non_finite = _checked(run, newest, resources)
@@ -187,7 +191,9 @@ def _before_divergence(run: Run, numbers: set[int], resources: Resources) -> int
     return None
 
 
-def _checked(run: Run, number: int, resources: Resources) -> tuple[list[Finding], dict[Path, str]]:
+def _checked(
+    run: RunFolder, number: int, resources: Resources
+) -> tuple[list[Finding], dict[Path, str]]:
     """A step's damage, and what is not finite in each of its arrays."""
     step = run.steps[number]
     (verdict,) = validate([str(step)], Checks(finite=True), resources.executor([step]))

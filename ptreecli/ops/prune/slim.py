@@ -85,11 +85,14 @@ class Slimming(NamedTuple):
             link="link" in options,
             keep_sharding="keep_sharding" in options,
             in_place=True,
+            resources=resources,
         )
-        extras = checkpoint.extras._replace(files=_inner_files(checkpoint))
+        contents = checkpoint.contents.replace(
+            files=_inner_files(checkpoint), left_out=(), sources=()
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PtreeWarning)  # What is lost is refused by `check`.
-            return write(checkpoint.tree, extras, str(checkpoint.location), output, resources)
+            return write(contents, str(checkpoint.location), output)
 
 
 def _count(checkpoint: Checkpoint) -> int:
@@ -97,14 +100,14 @@ def _count(checkpoint: Checkpoint) -> int:
 
 
 def _beside(checkpoint: Checkpoint) -> set[str]:
-    return {*checkpoint.extras.files, *[each.name for each in checkpoint.left_out]}
+    return {*checkpoint.contents.files, *[each.name for each in checkpoint.contents.left_out]}
 
 
 def _inner_files(checkpoint: Checkpoint) -> dict[str, Companion]:
     """The companions that are written with the tree. The others stay where they lie."""
     return {
         key: file
-        for key, file in checkpoint.extras.files.items()
+        for key, file in checkpoint.contents.files.items()
         if checkpoint.owns(key) or (checkpoint.location / key).size() is None
     }
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ptreecli.formats.checkpoint import Checkpoint
-from ptreecli.formats.detect.runs import Run
-from ptreecli.formats.models.contents import is_training_state
+from ptreecli.formats.detect.runs import RunFolder
+from ptreecli.formats.folder.beside import is_training_state
 from ptreecli.ops.runs.keep import Keep
 from ptreecli.ops.runs.metrics import Metrics
 from ptreecli.ops.runs.steps import RunStep, read_steps, run_at
@@ -55,7 +55,7 @@ def apply_keep(
     return removed
 
 
-def protected(run: Run, numbers: Iterable[int], *, removing: bool = True) -> dict[int, str]:
+def protected(run: RunFolder, numbers: Iterable[int], *, removing: bool = True) -> dict[int, str]:
     """Those of these steps that must not be removed, or else changed, each with the reason."""
     links: Mapping[str, str] | None = None
     reasons = {}
@@ -66,7 +66,7 @@ def protected(run: Run, numbers: Iterable[int], *, removing: bool = True) -> dic
     return reasons
 
 
-def _not_ours(run: Run, step: RunStep, links: Mapping[str, str]) -> str | None:
+def _not_ours(run: RunFolder, step: RunStep, links: Mapping[str, str]) -> str | None:
     name = step.location.name
     if step.is_unfinished or any(each.name == f".{name}{SUFFIX}" for each in run.unfinished):
         return IN_PROGRESS

@@ -6,17 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ptreecli.errors import (
-    DamageError,
-    FormatError,
-    NotFoundError,
-    PtreeError,
-    UsageError,
-    warn,
-)
+from ptreecli.errors import DamageError, FormatError, NotFoundError, PtreeError, UsageError, warn
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.detect.examine import examine, examine_step, run_of
-from ptreecli.formats.detect.runs import Run
+from ptreecli.formats.detect.runs import RunFolder
 from ptreecli.ops.runs.metrics import Criterion, Metrics, metrics_of
 from ptreecli.storage.parallel import REMOTE_REQUESTS, ask_each
 from ptreecli.storage.store import Location
@@ -40,7 +33,7 @@ class RunStep(NamedTuple):
         return isinstance(self.error, DamageError) and self.error.code == "unfinished"
 
 
-def run_at(location: Location) -> Run:
+def run_at(location: Location) -> RunFolder:
     found = run_of(examine(location))
     if found is None:
         hint = "Name the folder that holds the steps."
@@ -48,7 +41,7 @@ def run_at(location: Location) -> Run:
     return found
 
 
-def read_steps(run: Run, numbers: Iterable[int]) -> Iterator[RunStep]:
+def read_steps(run: RunFolder, numbers: Iterable[int]) -> Iterator[RunStep]:
     """A few at a time, since the trees of a long run would not fit in memory."""
 
     def read(number: int) -> RunStep:
@@ -82,7 +75,7 @@ def bytes_at(location: Location) -> int:
     return sum(stamp.size for stamp in location.files().values()) if size is None else size
 
 
-def resolve_step(found: Checkpoint | Run, step: StepChoice, location: Location) -> int | None:
+def resolve_step(found: Checkpoint | RunFolder, step: StepChoice, location: Location) -> int | None:
     """The number that `step` stands for. Any will do for what is no run: that refuses them all."""
     if not isinstance(step, str):
         return step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures.thread
+import contextvars
 import functools
 import operator
 import os
@@ -44,7 +45,8 @@ class Saving:
 
         _wait_at_exit()
         _unsettled.add(self)
-        threading.Thread(target=run, name="ptree-save").start()
+        context = contextvars.copy_context()  # What the caller has allowed holds there too.
+        threading.Thread(target=context.run, args=[run], name="ptree-save").start()
 
     def done(self) -> bool:
         """Whether it has finished or failed."""

@@ -16,12 +16,10 @@ from typing import Any, NamedTuple
 from ptreecli.arrays import windows
 from ptreecli.arrays.bits import bytes_of
 from ptreecli.arrays.windows import Window
-from ptreecli.engine.executor import Executor
 from ptreecli.engine.group import Group, Membership
 from ptreecli.engine.steps import Session, Step
 from ptreecli.errors import MismatchError, UsageError, blaming
 from ptreecli.lazy.codecs import crc32c
-from ptreecli.lazy.leaf import arrays_of
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.lazy.raw import RawArray
 from ptreecli.lazy.scratch import Scratch
@@ -31,7 +29,7 @@ from ptreecli.storage.store import Span
 from ptreecli.tree.encoding import encode
 from ptreecli.tree.nodes import describe
 from ptreecli.tree.paths import Path
-from ptreecli.tree.stored import leaves, map_leaves
+from ptreecli.tree.stored import map_leaves
 from ptreecli.units import MiB
 
 _FILES_PER_PROCESS = 32  # So that whole files can be shared out to within a few percent.
@@ -50,16 +48,15 @@ class _Parcel(NamedTuple):
 
 def run_together(
     job: Job,
-    executor: Executor,
     membership: Membership,
     leading: AbstractContextManager[object],
 ) -> PlannedJob:
     """`run_job` for one of several processes. The first enters `leading` before it writes, and
     leaves it after the commit, while the others wait."""
     group = Group(job.target, membership)
-    executor.progress = lambda total: nullcontext(lambda count: group.check())
+    job.executor.progress = lambda total: nullcontext(lambda count: group.check())
     with group.joined():
-        planned = PlannedJob(job._replace(tree=_spread(job, group)), executor)
+        planned = PlannedJob(job._replace(contents=job.contents.with_tree(_spread(job, group))))
         owners, parcels = _share_out(planned.plan.steps, group.count)
         with (
             leading if group.leads else nullcontext(),
@@ -81,12 +78,12 @@ def run_together(
 
 def _spread(job: Job, group: Group) -> Any:
     """The tree, in which each array in memory knows who holds its shards."""
-    arrays = arrays_of(job.tree)
+    arrays = job.contents.arrays
     held = {path: leaf for path, leaf in arrays if isinstance(leaf, HeldArray) and leaf.size}
     account = {
         "options": repr([job.writer.__name__, job.options]),
-        "leaves": {path.quoted(): describe(leaf) for path, leaf in leaves(job.tree)},
-        "tree": _digest(encode(job.tree, lambda _, leaf: {"type": leaf.signature})),
+        "leaves": {path.quoted(): describe(leaf) for path, leaf in job.contents.leaves},
+        "tree": _digest(encode(job.contents.tree, lambda _, leaf: {"type": leaf.signature})),
         "checksums": {path.quoted(): _checksum(leaf) for path, leaf in held.items()},
         "shards": [list(filter(windows.volume, leaf.pieces.shards)) for leaf in held.values()],
     }
@@ -101,7 +98,7 @@ def _spread(job: Job, group: Group) -> Any:
         with blaming(path):
             return SpreadArray(leaf, shards, file_bytes)
 
-    return map_leaves(job.tree, spread)
+    return map_leaves(job.contents.tree, spread)
 
 
 def _window(spans: Any) -> Window:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from ptreecli.editing.contents import edited
 from ptreecli.engine.executor import DEFAULT_BUDGET
 from ptreecli.engine.group import TIMEOUT, Membership
 from ptreecli.errors import UsageError, blaming
-from ptreecli.findings import LeftOut
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import Contents
 from ptreecli.frameworks.table import tie_key
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
@@ -20,6 +21,7 @@ from ptreecli.ops.resources import Resources
 from ptreecli.ops.save.background import Saving
 from ptreecli.ops.save.request import Save
 from ptreecli.ops.write.write import Output
+from ptreecli.refusals import allowing
 from ptreecli.tree.auto import auto
 from ptreecli.tree.cursor import Walk
 from ptreecli.tree.paths import Path
@@ -46,6 +48,7 @@ def save(
     background: bool = False,
     process: tuple[int, int] | None = None,
     timeout: float = TIMEOUT,
+    allow: str | Sequence[str] = (),
 ) -> Saving | None:
     """Write `tree`, as `walk` goes through it. The output appears whole or not at all.
 
@@ -63,30 +66,29 @@ def save(
 
     With `resume`, a save of lazy arrays goes on from where it was interrupted. With `client`, a
     Dask client or a scheduler's address, that cluster does the work. `compress`, `chunk_size`,
-    `max_shard_size` and `keep_sharding` are those of `convert`.
+    `max_shard_size`, `keep_sharding` and `allow` are those of `convert`.
 
     `companions` is the checkpoint that the tree came from. Its items, config and other companions
     are kept, and arrays that still have their path, shape and dtype keep their key types and
     shardings.
     """
-    stored, extras, left_out = stored_tree(walk, tree), Extras(), list[LeftOut]()
-    if companions is not None:
-        source = str(companions.location) if isinstance(companions, Checkpoint) else companions
-        (original,) = open_all([source], Selection(), with_companions=True)
-        stored, extras, left_out = _with_notes(stored, original), original.extras, original.left_out
-    if metadata is not None:
-        extras = extras._replace(metadata=checked_metadata(metadata))
-    output = Output(
-        format, force, resume=resume, compress=compress, keep_sharding=keep_sharding
-    ).sized(chunk_size, max_shard_size)
-    resources = Resources(parse_size(max_memory), client=client)
-    request = Save(
-        stored, extras, path, output, resources, Membership.of(process, timeout), left_out
-    )
-    return request.start() if background else request.run()
+    output = Output(format, force, resume=resume, compress=compress, keep_sharding=keep_sharding)
+    output = output.sized(chunk_size, max_shard_size)
+    output = output._replace(resources=Resources(parse_size(max_memory), client=client))
+    with allowing(allow):
+        contents = Contents(stored_tree(walk, tree))
+        if companions is not None:
+            source = str(companions.location) if isinstance(companions, Checkpoint) else companions
+            (original,) = open_all([source], Selection(), with_companions=True)
+            contents, _ = edited(original.contents, _with_facts(contents.tree, original))
+            contents = contents.replace(sources=())  # A tree in memory may replace its source.
+        if metadata is not None:
+            contents = contents.replace(metadata=checked_metadata(metadata))
+        request = Save(contents, path, output, Membership.of(process, timeout))
+        return request.start() if background else request.run()
 
 
-def _with_notes(tree: Any, original: Checkpoint) -> Any:
+def _with_facts(tree: Any, original: Checkpoint) -> Any:
     """numpy arrays have lost what their checkpoint said about them."""
     sources = {str(path): leaf for path, leaf in arrays_of(original.tree)}
 
@@ -94,9 +96,8 @@ def _with_notes(tree: Any, original: Checkpoint) -> Any:
         source = sources.get(str(path))
         if not (source and isinstance(leaf, ArrayLeaf) and source.signature == leaf.signature):
             return leaf
-        notes = source.notes.copy()
-        notes.pop("tie", None)  # The two may have been changed apart.
-        return leaf.annotated(notes=notes | leaf.notes, records={**source.records, **leaf.records})
+        # Two that were tied may have been changed apart.
+        return leaf.annotated(leaf.facts.over(source.facts._replace(tie=None)))
 
     return map_leaves(tree, noted)
 
@@ -134,8 +135,7 @@ def stored_tree(walk: Walk, tree: Any) -> Any:
             if key not in first:
                 first[key] = path, as_leaf(value)
         original, leaf = first[key]
-        return leaf.annotated(
-            fixed=fixed, notes={} if original == path else {"tie": original.quoted()}
-        )
+        tie = {} if original == path else {"tie": original.quoted()}
+        return leaf.annotated(None, fixed=fixed, **tie)
 
     return record(walk, tree, leaf_of)

@@ -75,7 +75,7 @@ def _lock_file_bytes(where: Where, location: Location) -> bytes | None:
             examine(location)
             return None
         except FormatError:
-            text = probe.head.decode(json.detect_encoding(probe.head), "replace")
+            text = probe.head.decode("utf-8-sig", "replace")
             if not text.lstrip().startswith("{"):
                 raise
     span = location.require()
@@ -83,7 +83,7 @@ def _lock_file_bytes(where: Where, location: Location) -> bytes | None:
     return span.read()
 
 
-class Match:
+class Matching:
     """One checkpoint beside the tree that `reference` wants. Leaves at `damaged` are passed over,
     since they have been reported."""
 

@@ -6,21 +6,18 @@ import functools
 import json
 import posixpath
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
 
 from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.findings import Finding, LeftOut
-from ptreecli.formats.accounting import account, by_folder
+from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import parse_json, parsing, refuse_stand_in
 from ptreecli.formats.common.probe import Probe
+from ptreecli.formats.contents import by_folder
 from ptreecli.formats.detect.examine import examine
 from ptreecli.formats.detect.models import read_weights
-from ptreecli.formats.models.config import CONFIG, read_config
-from ptreecli.formats.models.consistency import by_name, contradictions
-from ptreecli.formats.models.contents import is_from_model_folder, is_optimiser
-from ptreecli.formats.models.layout import models_in
-from ptreecli.formats.models.names import weights_among
+from ptreecli.formats.folder.beside import is_from_model_folder, is_optimiser
+from ptreecli.formats.folder.names import weights_among
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_HEADER_BYTES
 from ptreecli.storage.litter import is_litter
@@ -34,24 +31,13 @@ _MAYBE_ZIPPED = (".bin", ".pkl", ".ckpt")  # Other programs give these names to 
 _LOADED_JSON = ("config", "token", "vocab", "index", "modules", "trainer_state")
 
 
-def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
-    for model in models_in(checkpoint.tree, checkpoint.extras):
-        key, config = model.key(CONFIG), None
-        with suppress(DamageError, FormatError):  # That is reported with the other files.
-            config = read_config(checkpoint.extras, key)
-        for message in contradictions(config, by_name(model.tree)) if config else ():
-            hint = "Loaders fill in random weights, or fail. Correct the config, or the weights."
-            file = f"{checkpoint.location}/{key}"
-            yield Finding("warning", "stale-config", message, file, hint=hint)
-
-
 class Beside:
     """All that lies with a checkpoint's tree. Make it before a selection drops any of that."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._stored = checkpoint, set(checkpoint.extras.files)
+        self._checkpoint, self._stored = checkpoint, set(checkpoint.contents.files)
         self._steps = {step.name for step in checkpoint.inner_steps.values()}  # Have own verdicts.
-        self._other_weights = {each.name for each in checkpoint.left_out} - self._steps
+        self._other_weights = {each.name for each in checkpoint.contents.left_out} - self._steps
         self._keys: list[str] = []
         self.checked: set[str] = set()
         if is_from_model_folder(checkpoint) or not checkpoint.faults:
@@ -59,18 +45,19 @@ class Beside:
 
     def stored(self) -> list[tuple[Path, ArrayLeaf]]:
         """The companions that the checkpoint itself holds, with checksums."""
-        files = self._checkpoint.extras.files
+        files = self._checkpoint.contents.files
         return [(Path(name), files[name].data) for name in files if name in self._stored]
 
     def files(self) -> list[Location]:
         """List the companions of a model folder and its other weights, for `check`."""
         checkpoint = self._checkpoint
-        others = self._other_weights & {each.name for each in checkpoint.left_out}
+        others = self._other_weights & {each.name for each in checkpoint.contents.left_out}
         found = checkpoint.location.files() if is_from_model_folder(checkpoint) else {}
         self._keys = [
             key
             for key in sorted(found)
-            if key in checkpoint.extras.files or not others.isdisjoint((key, key.partition("/")[0]))
+            if key in checkpoint.contents.files
+            or not others.isdisjoint((key, key.partition("/")[0]))
             if not is_litter(key)
         ]
         return [checkpoint.location / key for key in self._keys]
@@ -88,9 +75,13 @@ class Beside:
     def unchecked(self) -> list[LeftOut]:
         checkpoint = self._checkpoint
         listed = {*self._keys, *(key.partition("/")[0] for key in self._keys)} & self._other_weights
-        rest = sorted({*checkpoint.extras.files, *self._keys} - self._stored - self.checked)
+        rest = sorted({*checkpoint.contents.files, *self._keys} - self._stored - self.checked)
         return [
-            *[each for each in checkpoint.left_out if each.name not in listed | self._steps],
+            *[
+                each
+                for each in checkpoint.contents.left_out
+                if each.name not in listed | self._steps
+            ],
             *by_folder(dict.fromkeys(rest, "ptree has no check for this file"), self.checked),
         ]
 

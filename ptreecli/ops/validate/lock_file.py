@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from ptreecli.arrays.dtypes import BY_NAME
+from ptreecli.arrays.facts import Facts
 from ptreecli.arrays.shaped import Shaped
 from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.common.documents import parsing
@@ -41,7 +42,7 @@ class Listed(Shaped):
         if entry["dtype"] not in BY_NAME:
             raise ValueError(f"the dtype {entry['dtype']!r} is unknown")
         self.element, self.shape = BY_NAME[entry["dtype"]], checked_shape(entry["shape"], None)
-        self.notes = {"prng_impl": str(entry["prng_impl"])} if entry.get("prng_impl") else {}
+        self.facts = Facts.of_notes({"prng_impl": entry.get("prng_impl")})
         self.sha256: str | None = entry.get("sha256")
         if self.sha256 is not None:
             self.sha256 = self.sha256.lower()

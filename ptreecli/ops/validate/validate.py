@@ -20,8 +20,7 @@ from ptreecli.formats.detect.examine import (
 )
 from ptreecli.ops.open import Where
 from ptreecli.ops.runs.steps import resolve_step
-from ptreecli.ops.validate.verdict import Checks as Checks
-from ptreecli.ops.validate.verdict import Validator
+from ptreecli.ops.validate.verdict import Checks as Checks, Validator
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 
@@ -57,14 +56,14 @@ def validate(sources: Sequence[Where], checks: Checks, executor: Executor) -> li
     return verdicts
 
 
-def _examine(location: Location) -> Checkpoint | runs.Run | Finding:
+def _examine(location: Location) -> Checkpoint | runs.RunFolder | Finding:
     try:
         return examine(location)
     except DamageError as error:
         return Finding.of(error)
 
 
-def _of_run(validator: Validator, run: runs.Run, chosen: int | None) -> Iterator[Verdict]:
+def _of_run(validator: Validator, run: runs.RunFolder, chosen: int | None) -> Iterator[Verdict]:
     steps = list(run.steps) if chosen is None else [chosen]
     # Digests describe the step that they were taken of, or else what the run stands for.
     locked = _locked_step(validator)
@@ -88,7 +87,7 @@ def _of_model(validator: Validator, model: Checkpoint, subject: Location) -> Ite
     is_locked = _locked_step(validator) not in model.inner_steps
     yield validator.verdict(model, subject, is_locked=is_locked)
     judge = validator._replace(reference=None) if is_locked else validator
-    for step in _of_run(judge, runs.Run(model.inner_steps, []), None):
+    for step in _of_run(judge, runs.RunFolder(model.inner_steps, []), None):
         # The model is no worse for a step of a kind that ptree does not know.
         findings = [
             each._replace(severity="warning") if each.code == "unsupported" else each

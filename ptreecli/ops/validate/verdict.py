@@ -13,9 +13,10 @@ from ptreecli.findings import Finding, LeftOut, Verdict
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.raw import RawArray
+from ptreecli.models import check
 from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.validate.contents import Verified, non_finite, verify
-from ptreecli.ops.validate.folder import Beside, check_config
+from ptreecli.ops.validate.folder import Beside
 from ptreecli.ops.validate.published import check_published
 from ptreecli.ops.validate.zeros import find_zeros
 from ptreecli.storage.store import Location
@@ -63,9 +64,9 @@ class Validator(NamedTuple):
         damaged = {each.path for each in findings if each.severity == "error"} - {None}
         match, with_content = None, False
         if reference and wanted:
-            from ptreecli.ops.validate.against import Match
+            from ptreecli.ops.validate.against import Matching
 
-            match = Match(checkpoint, wanted.tree, reference, damaged)
+            match = Matching(checkpoint, wanted.tree, reference, damaged)
             with_content = reference.lock.has_content and is_locked and not checks.quick
         digested = match.digested if match and with_content else set()
         digests: dict[Path, str] = {}
@@ -79,7 +80,8 @@ class Validator(NamedTuple):
             read, digests = self._read(checked, vouched, digested)
             findings += read
         if not (checkpoint.faults or any(checks.selection[1:])):
-            findings += check_config(checkpoint)
+            found = check.findings(checkpoint.contents)
+            findings += [x._replace(file=f"{checkpoint.location}/{x.file}") for x in found]
         if is_whole:
             findings += beside.check(lambda part: self._of_part(part, vouched), vouched)
         file = str(checkpoint.location)
@@ -147,7 +149,7 @@ class Validator(NamedTuple):
             yield f"{summary}: read in full, and held against {proof}"
         if self.reference:
             what = "structure and content" if with_content else "structure (not content)"
-            rest = "; the files beside the tree are not" if checkpoint.extras.files else ""
+            rest = "; the files beside the tree are not" if checkpoint.contents.files else ""
             yield f"{what} compared with {self.reference.location}{rest}"
 
 

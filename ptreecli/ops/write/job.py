@@ -1,8 +1,8 @@
-"""Writes a tree: plan, run, and commit once."""
+"""Writes contents: plan, run, and commit once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,34 +11,27 @@ from ptreecli.engine.executor import Executor
 from ptreecli.engine.plan import Plan
 from ptreecli.engine.resume import Ledger
 from ptreecli.engine.steps import Session
-from ptreecli.errors import DamageError, StorageError, UsageError, warn
-from ptreecli.findings import LeftOut
-from ptreecli.formats.checkpoint import Extras
+from ptreecli.errors import UsageError
 from ptreecli.formats.common.plain_bytes import file_steps
-from ptreecli.formats.companions import Companion
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.writer import WriteOptions, Writer
-from ptreecli.lazy.leaf import arrays_of
-from ptreecli.lazy.ties import are_equal
-from ptreecli.ops.write.losses import warn_of_left_out, without_room
-from ptreecli.ops.write.target import check_apart, replaced_files
+from ptreecli.ops.write.target import check_apart, check_space, replaced_files
 from ptreecli.storage.destination import Destination
 from ptreecli.storage.locate import stage
 from ptreecli.storage.store import Location, WriteMode
 from ptreecli.tree.paths import Path
-from ptreecli.units import MiB, format_size
+from ptreecli.units import MiB
 
 JOURNAL_FROM = 64 * MiB  # A smaller local job is done again as quickly as it is resumed.
 _MOST_HELD = 16 * MiB
 
 
 class Job(NamedTuple):
-    tree: Any
-    extras: Extras
+    contents: Contents
     target: Location
     writer: type[Writer]
     options: WriteOptions
-    inputs: Sequence[Location] = ()
-    left_out: Sequence[LeftOut] = ()  # What is known to be so before the writer has its say.
+    executor: Executor
     force: bool = False
     dry_run: bool = False
     resume: bool = False
@@ -46,8 +39,8 @@ class Job(NamedTuple):
     replaces: Mapping[str, bool] = {}  # Overrules which files at the target `force` replaces.
 
 
-def run_job(job: Job, executor: Executor) -> PlannedJob:
-    planned = PlannedJob(job, executor)
+def run_job(job: Job) -> PlannedJob:
+    planned = PlannedJob(job)
     if job.dry_run:
         planned.check()
         return planned
@@ -64,10 +57,10 @@ class PlannedJob:
     the same job may `join`, `run` some of its steps, and hand their results to `commit`.
     """
 
-    def __init__(self, job: Job, executor: Executor) -> None:
-        arrays = arrays_of(job.tree)
-        arrays += [(Path(name), file.data) for name, file in job.extras.files.items()]
-        inputs = [*job.inputs, *sources.origins(arrays)]
+    def __init__(self, job: Job) -> None:
+        contents, executor = job.contents, job.executor
+        arrays = [*contents.arrays, *[(Path(name), f.data) for name, f in contents.files.items()]]
+        inputs = [*contents.sources, *sources.origins(arrays)]
         check_apart(job.target, [] if job.in_place else inputs)
         self.staging = stage(job.target)
         if job.target.store.remote:  # There, the staged copy of a cut-off run opens like any other.
@@ -75,24 +68,24 @@ class PlannedJob:
         self._job, self._executor, self._stores = job, executor, {each.store for each in inputs}
         can_patch = executor.is_local and job.target.store.can_patch
         options = job.options._replace(can_patch=can_patch)
-        self._writer = writer = job.writer.of(job.tree, job.extras, options)
+        self._writer = writer = job.writer.of(contents, options)
         _check_runnable(writer, executor, job.target)
-        self._is_folder = writer.writes_folder(job.tree, options)
+        self._is_folder = writer.writes_folder(contents, options)
         home = writer.home if self._is_folder else None
-        beside = {name: file for name, file in job.extras.files.items() if file.home == home}
-        for name, (data, _) in self._without_kept(beside).items():
+        beside = {name: file for name, file in contents.files.items() if file.home == home}
+        for name, (data, _) in beside.items():
             steps = file_steps(name, b"", [(Path(name), data)], options, packed=False)
             writer.steps += [(Session(), step) for step in steps]
         sources.check_sources(arrays, executor.budget)
-        self.left_out = [*job.left_out, *without_room(job.tree, job.extras, writer, beside)]
-        warn_of_left_out(self.left_out)
+        self.left_out = writer.holding(contents, beside).left_out
         self.plan = Plan(self._writer.steps, executor, job.target)
         self.estimate, self._ledger = self.plan.estimate(), Ledger(self.plan, self.staging)
 
     def check(self) -> None:
         """Raise what `claimed` would, as far as that is known without writing."""
         self._prepare()
-        self._check_space(self.estimate.disk)
+        job = self._job
+        check_space(job.target, self.staging.free_space(), self.estimate.disk, job.options)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -144,14 +137,15 @@ class PlannedJob:
         mode = WriteMode(self._executor.budget, flush=not self._executor.is_local)
         self._output = Destination(staging.output, mode, {}, {})
         is_slow = not job.in_place and (self._executor.remote or sum(plan.sizes) >= JOURNAL_FROM)
-        if job.resume or (is_slow and self._stores and (job.inputs or not _is_in_memory(job.tree))):
+        if job.resume or (is_slow and self._stores and not _is_in_memory(job.contents)):
             ledger.keep_journal(self._stores)
         if job.resume:
             ledger.resume(job.target)
         self.estimate = self.estimate._replace(resumed=ledger.finished_bytes)
         staging.begin(resuming=bool(ledger.results))
         with ledger.keeping_work():
-            self._check_space(self.estimate.disk - sum(plan.writes[i] for i in ledger.results))
+            needed = self.estimate.disk - sum(plan.writes[i] for i in ledger.results)
+            check_space(job.target, staging.free_space(), needed, job.options)
             self._writer.begin(self._output)
 
     def _prepare(self) -> None:
@@ -167,37 +161,6 @@ class PlannedJob:
         owns, decided = replaced_files(self._job.target, force=self._job.force), self._job.replaces
         return owns and (lambda key: decided[key] if key in decided else owns(key))
 
-    def _without_kept(self, files: Mapping[str, Companion]) -> dict[str, Companion]:
-        """`force` replaces a checkpoint, and not the other files of its folder."""
-        try:
-            replaces = self._replaced() if files else None
-        except DamageError:  # A commit was cut off there, which a claim finishes.
-            if self._job.dry_run:
-                raise
-            try:
-                self.staging.claim()
-            finally:
-                self.staging.release()
-            replaces = self._replaced()
-        absent, target = {}, self._job.target
-        for name, file in files.items():
-            present = (target / name).span() if replaces and not replaces(name) else None
-            if present is None:
-                absent[name] = file
-            elif not are_equal(file.data, Companion.of_file(target / name, file.home).data):
-                message = f"{target / name} is kept, although the input's {name} differs from it"
-                warn(message)
-        return absent
-
-    def _check_space(self, needed: int) -> None:
-        free, target = self.staging.free_space(), self._job.target
-        if free is None or needed <= free:
-            return
-        message = f"needs {format_size(needed)}, and its disk has {format_size(free)} free"
-        if self._job.options.compress in (None, "none"):
-            raise StorageError(message, file=target, hint="Free some space, or write elsewhere.")
-        warn(f"{target}: before compression, it {message}")
-
 
 def _check_runnable(writer: Writer, executor: Executor, target: Location) -> None:
     if not executor.is_local and any(session.batch for session, _ in writer.steps):
@@ -208,7 +171,7 @@ def _check_runnable(writer: Writer, executor: Executor, target: Location) -> Non
         )
 
 
-def _is_in_memory(tree: Any) -> bool:
+def _is_in_memory(contents: Contents) -> bool:
     """Whether so much of it is in memory that hashing it for a journal would slow the job."""
-    stored = (source for _, source in sources.sources_of(arrays_of(tree)))
+    stored = (source for _, source in sources.sources_of(contents.arrays))
     return sum(each.nbytes for each in stored if each.origin is None) > _MOST_HELD

@@ -1,115 +1,114 @@
-"""Fits a model's companions to the weights that are written, so that the folder loads."""
+"""Gives weights the model files of another folder: `config_from`, or the one that they replace."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import posixpath
+from contextlib import suppress
 
-from ptreecli.errors import DamageError, FormatError, UsageError
-from ptreecli.findings import LeftOut
-from ptreecli.formats.accounting import account, by_folder
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.errors import DamageError, FormatError, PtreeError, UsageError
+from ptreecli.formats.accounting import account
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.companions import Companion
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.examine import examine, pick_step
-from ptreecli.formats.models import contents
-from ptreecli.formats.models.config import CONFIGS, HOME, MODULES
-from ptreecli.formats.models.consistency import by_name
-from ptreecli.formats.models.layout import models_in, recorded_names, with_names
-from ptreecli.formats.models.refit import Refit, refit
+from ptreecli.formats.folder import beside
+from ptreecli.formats.folder.config import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    CONFIGS,
+    HOME,
+    MODULES,
+    model_files,
+)
+from ptreecli.formats.folder.layout import models_in, recorded_names, with_names
+from ptreecli.formats.folder.names import (
+    preferred,
+    replace_each_other,
+    split_variant,
+    weights_among,
+)
 from ptreecli.ops.open import Where
-from ptreecli.ops.write.over_model import OldModel
+from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 
 
-class Fitted(NamedTuple):
-    extras: Extras
-    left_out: Sequence[LeftOut] = ()
-    inputs: Sequence[Checkpoint] = ()  # Where the config came from, if not from the source.
-    replaces: Mapping[str, bool] = {}  # Overrules which files at the target `force` replaces.
+def with_files_from(contents: Contents, where: Where) -> Contents:
+    supplier = _open_supplier(locate(where))
+    theirs = model_files(supplier.contents)
+    files = {key: file for key, file in theirs.items() if not beside.is_training_state(key)}
+    lost = model_files(contents).keys() - files
+    contents = contents.without_files(lost, "`config_from` supplies the model's files")
+    return with_names(contents, recorded_names(supplier.contents)).replace(
+        files={**contents.files, **files},
+        sources=[*contents.sources, supplier.opened_as],
+        original=supplier.contents.replace(tree={}) if supplier.faults else supplier.contents,
+        is_part=False,
+    )
 
 
-def fit_companions(
-    tree: Any,
-    extras: Extras,
-    source: Checkpoint | None,
-    request: Refit,
-    config_from: Where | None,
-    replaced: Location | None,
-) -> Fitted:
-    """`extras` came with `source`. `replaced` is the folder that a model folder is written over."""
-    if not (_model_files(extras) or request.settings or config_from or replaced):
-        return Fitted(extras)
-    fitted, described = _without_broken_state(tree, extras, source), _described_by(source)
-    if config_from is not None:
-        supplier = _open_supplier(config_from)
-        fitted, described = _supplied(fitted, supplier), _described_by(supplier)
-    extras, old = fitted.extras, replaced and OldModel.at(replaced)
-    if old and config_from is None:
-        extras = old.with_its_configs(tree, extras)
-        described |= {key: t for key, t in _described_by(old.checkpoint).items() if key in old.kept}
-    extras = refit(tree, extras, described, request)
-    if old:
-        old.warn_of_kept(fitted.extras, extras)
-        old.warn_of_adapter(tree, extras)
-        fitted = fitted._replace(replaces={**fitted.replaces, **old.replaced(tree, extras)})
-    return fitted._replace(extras=extras)
-
-
-def _whole(checkpoint: Checkpoint) -> Any:
-    return checkpoint.tree if checkpoint.whole_tree is None else checkpoint.whole_tree
-
-
-def _model_files(extras: Extras) -> dict[str, Companion]:
-    return {key: file for key, file in extras.files.items() if file.home == HOME}
-
-
-def _described_by(checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """The tree that each of its configs was written for."""
-    if checkpoint is None or checkpoint.faults or not _whole(checkpoint):
-        return {}
-    models = models_in(_whole(checkpoint), checkpoint.extras)
-    return {model.key(name): model.tree for model in models for name in CONFIGS}
-
-
-def _without_broken_state(tree: Any, extras: Extras, source: Checkpoint | None) -> Fitted:
-    """Trainer resumes from whatever it finds of its state, so that goes whole or not at all."""
-    files = _model_files(extras)
-    if any(map(contents.is_optimiser, files)):
-        is_edited = source is not None and by_name(tree) != by_name(_whole(source))
-        reason = is_edited and "training cannot resume from weights that were edited"
-    else:
-        was_dropped = source and any(map(contents.is_optimiser, source.other_items))
-        reason = bool(was_dropped) and "training cannot resume without the optimiser"
-    if not reason:
-        return Fitted(extras)
-    lost = dict.fromkeys(filter(contents.is_training_state, files), reason)
-    rest = {key: file for key, file in extras.files.items() if key not in lost}
-    return Fitted(extras._replace(files=rest), by_folder(lost))
-
-
-def _supplied(own: Fitted, supplier: Checkpoint) -> Fitted:
-    files = _model_files(supplier.extras)
-    files = {key: file for key, file in files.items() if not contents.is_training_state(key)}
-    lost = [key for key in _model_files(own.extras) if key not in files]
-    rest = {key: file for key, file in own.extras.files.items() if key not in lost}
-    extras = with_names(own.extras._replace(files=rest | files), recorded_names(supplier.extras))
-    left_out = by_folder(dict.fromkeys(lost, "`config_from` supplies the model's files"))
-    return Fitted(extras, [*own.left_out, *left_out], [supplier], dict.fromkeys(files, True))
-
-
-def _open_supplier(where: Where) -> Checkpoint:
-    """Open `config_from`, whose weights may be absent, or be Git LFS pointers."""
-    location = locate(where)
+def _open_supplier(location: Location) -> Checkpoint:
+    """Its weights may be absent, or be Git LFS pointers."""
     try:
         supplier = pick_step(examine(location), None, location)
     except (DamageError, FormatError):
         if (probe := Probe.of(location)) is None or probe.head is not None:
             raise
-        contents.describe_contents(supplier := Checkpoint(HOME, location), probe)
+        beside.describe(supplier := Checkpoint(HOME, location), probe)
     account(supplier)
-    if supplier.extras.files.keys().isdisjoint([*CONFIGS, MODULES]):
+    if supplier.contents.files.keys().isdisjoint([*CONFIGS, MODULES]):
         hint = "Name the folder of a model, which has config.json or the like."
         raise UsageError("`config_from` finds no config here", file=location, hint=hint)
     return supplier
+
+
+def model_at(folder: Location) -> Checkpoint | None:
+    with suppress(PtreeError):  # The job says why it cannot be replaced.
+        found = examine(folder)
+        if isinstance(found, Checkpoint) and beside.is_from_model_folder(found):
+            account(found)
+            return found
+    return None
+
+
+def in_place_of(contents: Contents, old: Checkpoint) -> Contents:
+    """Weights that come with no config take the name and the configs of those that they replace."""
+    if recorded_names(contents) or contents.files.keys() & {*CONFIGS, MODULES}:
+        return contents
+    names = {model.folder: split_variant(model.name)[0] for model in models_in(old.contents)}
+    configs = {
+        key: Companion.of_bytes(file.read(), HOME)
+        for key, file in old.contents.files.items()
+        if posixpath.basename(key) in (*CONFIGS, MODULES)
+    }
+    return with_names(contents, names).replace(
+        files={**contents.files, **configs},
+        original=old.contents.replace(tree={}) if old.faults else old.contents,
+        is_part=False,
+    )
+
+
+def without_kept(contents: Contents, old: Checkpoint) -> Contents:
+    """A card or a licence is the folder's own, and no part of the model that is replaced."""
+    own = [key for key in contents.files if beside.is_for_people(key) and key in old.contents.files]
+    return contents.without_files(own, "the output's folder has its own, which is kept")
+
+
+def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
+    """For the files that `old` does not own, whether each is replaced. A variant or an adapter is
+    another checkpoint than the model beside it."""
+    replaces = dict.fromkeys(old.contents.files.keys() & contents.files.keys(), True)
+    if (old.location / ADAPTER_CONFIG).span() and CONFIG in contents.files:
+        message = "holds an adapter, which transformers would apply on top of these weights"
+        if ADAPTER_CONFIG not in contents.files:
+            refuse("adapter-beside", message, file=old.location, hint="Write to another folder.")
+    for model in models_in(contents):
+        found = weights_among((old.location / model.folder).entries() or ())
+        rivals = [each for each in found if replace_each_other(model.name, each.name)]
+        spared = [name for each in found if each not in rivals for name in each.files]
+        replaces |= dict.fromkeys(map(model.key, spared), False)
+        if not any(old.owns(model.key(each.entry)) for each in rivals):
+            taken = [n for each in preferred(rivals) if each.is_standard for n in each.files]
+            replaces |= dict.fromkeys(map(model.key, taken), True)
+    return replaces

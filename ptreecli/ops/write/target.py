@@ -8,9 +8,11 @@ from ptreecli.errors import PtreeError, StorageError, UsageError
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.common.unfinished import is_unfinished
 from ptreecli.formats.detect.examine import examine
-from ptreecli.formats.detect.runs import Run
+from ptreecli.formats.detect.runs import RunFolder
 from ptreecli.formats.detect.table import WRITABLE
+from ptreecli.formats.writer import WriteOptions
 from ptreecli.storage.store import Location
+from ptreecli.units import format_size
 
 _OUR_SUFFIXES = (".npy", *filter(None, (each.suffix for each in WRITABLE.values())))
 
@@ -28,6 +30,13 @@ def check_apart(target: Location, inputs: Iterable[Location]) -> None:
             raise UsageError(f"the output {relation} the input {source}", file=target, hint=hint)
 
 
+def check_space(target: Location, free: int | None, needed: int, options: WriteOptions) -> None:
+    """What compression saves is not known beforehand, so such a job may try."""
+    if free is not None and needed > free and options.compress in (None, "none"):
+        message = f"needs {format_size(needed)}, and its disk has {format_size(free)} free"
+        raise StorageError(message, file=target, hint="Free some space, or write elsewhere.")
+
+
 def replaced_files(target: Location, *, force: bool) -> Callable[[str], bool] | None:
     """Tells which files at `target` the output replaces. None if the place is free."""
     probe = Probe.of(target)
@@ -40,7 +49,7 @@ def replaced_files(target: Location, *, force: bool) -> Callable[[str], bool] | 
     try:
         found = examine(target)
         # Many kinds of file begin like a damaged checkpoint: a PNG, say, like msgpack.
-        if probe.head and not isinstance(found, Run) and found.faults:
+        if probe.head and not isinstance(found, RunFolder) and found.faults:
             raise found.faults[0]
     except PtreeError as error:
         if isinstance(error, StorageError):
@@ -50,7 +59,7 @@ def replaced_files(target: Location, *, force: bool) -> Callable[[str], bool] | 
             file=target,
             hint="Move it away, or choose another output.",
         ) from None
-    if isinstance(found, Run):
+    if isinstance(found, RunFolder):
         hint = f"Name one step, such as {target / str(max(found.steps, default=0) + 1)}."
         raise UsageError(
             "is a run of steps, which `force` does not replace", file=target, hint=hint

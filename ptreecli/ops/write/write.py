@@ -1,26 +1,33 @@
-"""Writes a stored tree where and how the user asked."""
+"""The one way out: fits contents to their format, checks them, and writes them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.plan import Estimate
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.findings import LeftOut
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import UNWRITABLE_SUFFIXES, WRITABLE, Format
-from ptreecli.formats.models.refit import Refit
+from ptreecli.formats.folder.layout import naming_its_weights
 from ptreecli.formats.writer import WriteOptions
-from ptreecli.lazy.leaf import arrays_of
+from ptreecli.models.refit import refit, without_broken_state
 from ptreecli.ops.open import Where
 from ptreecli.ops.place.rules import parse_mesh, resharded
 from ptreecli.ops.resources import Resources
-from ptreecli.ops.write.job import Job, PlannedJob, run_job
+from ptreecli.ops.write.check import check
+from ptreecli.ops.write.job import Job, run_job
 from ptreecli.ops.write.losses import lost_shardings, warn_of_encodings, without_unread
-from ptreecli.ops.write.model_folder import Fitted, fit_companions
+from ptreecli.ops.write.model_folder import (
+    in_place_of,
+    model_at,
+    replaced_in,
+    with_files_from,
+    without_kept,
+)
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
@@ -47,6 +54,7 @@ class Output(NamedTuple):
     in_place: bool = False  # The target is the checkpoint that the tree is read from.
     config: Sequence[str] = ()  # Edits of the model's config, as KEY=VALUE.
     config_from: Where | None = None
+    resources: Resources = Resources()
 
     def sized(self, chunk_size: int | str | None, max_shard_size: int | str | None) -> Output:
         """With these sizes, which may be typed as in `512MiB`."""
@@ -94,28 +102,33 @@ def output_format(name: str, asked: str | None, default: str = "zarr") -> str:
     return chosen
 
 
-def write(
-    tree: Any,
-    extras: Extras,
-    path: Where,
-    output: Output,
-    resources: Resources,
-    inputs: Sequence[Checkpoint] = (),
-    left_out: Sequence[LeftOut] = (),
-    was_cast: bool = False,
-    run: Callable[[Job, Executor], PlannedJob] = run_job,
-) -> Written:
+def write(contents: Contents, path: Where, output: Output) -> Written:
+    job = checked_job(contents, path, output)
+    done, arrays = run_job(job), job.contents.arrays
+    format = output_format(job.target.name, output.format)
+    keeping = output.keep_sharding
+    remarks = lost_shardings(job.contents, keeping=keeping) if format == "orbax" else []
+    if output.link and not done.estimate.linked:
+        remarks.append("`link` had no effect: it reuses only local chunk files that ptree wrote")
+    amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
+    return Written(
+        str(job.target), format, *amounts, done.estimate, output.dry_run, done.left_out, remarks
+    )
+
+
+def checked_job(contents: Contents, path: Where, output: Output) -> Job:
+    """All of `write` that comes before the work is shared out."""
     target, tiles = locate(path), dict[Path, Shape]()
     if (output.mesh is None) != (not output.shard):
         raise UsageError("`mesh` and `shard` need each other")
+    contents = without_broken_state(contents) if contents.files else contents
     if output.mesh is not None:
-        tree, tiles = resharded(
-            tree, parse_mesh(output.mesh), [extras.within(tree, rule) for rule in output.shard]
-        )
-    arrays = arrays_of(tree)
-    executor = resources.executor([target, *[each.location for each in inputs]], arrays)
-    format = output_format(target.name, output.format)
-    tree, unread = without_unread(tree)
+        rules = [*map(contents.within, output.shard)]
+        tree, tiles = resharded(contents.tree, parse_mesh(output.mesh), rules)
+        contents = contents.with_tree(tree)
+    executor = output.resources.executor([target, *contents.sources], contents.arrays)
+    format = WRITABLE[output_format(target.name, output.format)]
+    contents = without_unread(contents)
     options = WriteOptions(
         executor.budget,
         target.name,
@@ -126,45 +139,27 @@ def write(
         output.link,
         output.keep_sharding,
     )
-    _check_options(WRITABLE[format], output, executor, target)
-    writer = WRITABLE[format].load_writer()
-    fitted = Fitted(extras)
-    suffix = writer.weights_suffix if writer.writes_folder(tree, options) else None
+    _check_options(format, output, executor, target)
+    writer = format.load_writer()
+    suffix = writer.weights_suffix if writer.writes_folder(contents, options) else None
+    old = model_at(target) if suffix and output.force else None
     if suffix or writer.holds_everything:
-        request = Refit(output.config, was_cast, suffix, output.max_shard_size)
-        replaced = target if suffix and output.force else None
-        source = next(iter(inputs), None)
-        fitted = fit_companions(tree, extras, source, request, output.config_from, replaced)
+        if output.config_from is not None:
+            contents = with_files_from(contents, output.config_from)
+        contents = refit(
+            without_kept(in_place_of(contents, old), old) if old else contents, output.config
+        )
+        if suffix:
+            contents = naming_its_weights(contents, suffix, output.max_shard_size)
+        check(contents)
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)
-    locations = [checkpoint.opened_as for checkpoint in (*inputs, *fitted.inputs)]
-    left_out = [*left_out, *unread, *fitted.left_out]
-    job = Job(
-        tree,
-        fitted.extras,
-        target,
-        writer,
-        options,
-        inputs=locations,
-        left_out=left_out,
-        force=output.force,
-        dry_run=output.dry_run,
-        resume=output.resume,
-        in_place=output.in_place,
-        replaces=fitted.replaces,
-    )
-    remarks = lost_shardings(tree, keeping=output.keep_sharding) if format == "orbax" else []
     if not writer.holds_everything:
-        warn_of_encodings(tree)
-    done = run(job, executor)
-    if output.link and not done.estimate.linked:
-        message = "`link` had no effect: only local chunk files that ptree wrote can be reused"
-        warn(message)
-    amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
-    return Written(
-        str(target), format, *amounts, done.estimate, output.dry_run, done.left_out, remarks
-    )
+        warn_of_encodings(contents)
+    replaces = replaced_in(old, contents) if old else {}
+    modes = output.force, output.dry_run, output.resume, output.in_place
+    return Job(contents, target, writer, options, executor, *modes, replaces)
 
 
 def _check_options(format: Format, output: Output, executor: Executor, target: Location) -> None:

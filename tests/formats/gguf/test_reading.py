@@ -5,8 +5,7 @@ import struct
 import gguf
 import ml_dtypes
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli.errors import DamageError, FormatError, UsageError

@@ -62,7 +62,7 @@ def as_numpy(state_dict):
 def test_a_module_is_its_state_dict(ptree, save, options):
     file = save(net := Net(), **options)
     assert_same(arrays(file), as_numpy(net.state_dict()))
-    assert pt.open(file)["again.weight"].notes == {"tie": "stem.0.weight"}
+    assert pt.open(file)["again.weight"].facts.notes == {"tie": "stem.0.weight"}
     assert ptree("convert", file, file.with_suffix(".zarr"), "--json").json["left_out"] == []
 
 
@@ -177,7 +177,9 @@ def test_a_wrapper_subclass_is_its_inner_tensors(save):
     weight = pt.open(save(model.state_dict()))["0.weight"]
     assert_same(weight["qdata"].read(), model[0].weight.qdata.numpy())
     assert_same(weight["scale"].read(), model[0].weight.scale.numpy())
-    assert weight["scale"].fixed and weight["scale"].notes == {"encoding": "Int8Tensor[4, 32]"}
+    assert weight["scale"].fixed and weight["scale"].facts.notes == {
+        "encoding": "Int8Tensor[4, 32]"
+    }
 
 
 def test_an_unpacked_file_is_read(save, tmp_path):

@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -61,7 +60,7 @@ def test_the_folder_means_the_model_and_a_file_means_its_family(ptree, tmp_path)
     save_ranks(tmp_path, (3,), lambda mesh: {"m": cut(-GRID, mesh, [Shard(1)])}, "optim_rank_{}.pt")
     assert_same(pt.load(tmp_path), WHOLE)
     assert_same(pt.load(tmp_path / "optim_rank_2.pt"), {"m": -GRID.numpy()})
-    assert pt.open(tmp_path)["head"].notes == {"tie": "a.w"}
+    assert pt.open(tmp_path)["head"].facts.notes == {"tie": "a.w"}
     assert "optim_rank_0.pt" in ptree("convert", tmp_path, f"{tmp_path}.zarr").err
 
 

@@ -10,8 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli.errors import DamageError, FormatError, PtreeWarning
@@ -44,7 +43,7 @@ def recorded(name):
 
 def ties(path):
     leaves = [(at, leaf) for at, leaf in pt.open(path).leaves() if isinstance(leaf, ArrayLeaf)]
-    return {str(at): leaf.notes["tie"] for at, leaf in leaves if "tie" in leaf.notes}
+    return {str(at): leaf.facts.notes["tie"] for at, leaf in leaves if "tie" in leaf.facts.notes}
 
 
 def copied(name, folder):

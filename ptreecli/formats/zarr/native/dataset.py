@@ -10,31 +10,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptreecli.engine.steps import Put, Session
-from ptreecli.formats.checkpoint import Extras
 from ptreecli.formats.common.documents import compact_json
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.writer import WriteOptions, Writer
 from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.formats.zarr.layout import V3_METADATA
 from ptreecli.formats.zarr.native.nodes import GROUP
 from ptreecli.formats.zarr.steps import ArrayPlan
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.nodes import Names
 from ptreecli.tree.paths import Path
-from ptreecli.tree.stored import leaves
 
 
-def is_dataset(tree: Any, extras: Extras) -> bool:
+def is_dataset(contents: Contents) -> bool:
     """Whether it has dimension names, and plain zarr can hold all of it."""
-    if extras.files or extras.attachments or extras.items or not _is_plain(tree):
+    if contents.files or contents.attachments or contents.items:
         return False
-    return any("dimension_names" in fields_of(leaf) for _, leaf in arrays_of(tree))
+    return any(x.facts.dimension_names for _, x in contents.arrays) and _is_plain(contents.tree)
 
 
 def _is_plain(node: Any) -> bool:
     if isinstance(node, Names):
         return all(_is_name(key) and _is_plain(child) for key, child in node.items())
-    return isinstance(node, ArrayLeaf) and not node.notes and node.fixed != node.element.is_weight
+    return (
+        isinstance(node, ArrayLeaf)
+        and not node.facts.notes
+        and node.fixed != node.element.is_weight
+    )
 
 
 def _is_name(key: str) -> bool:
@@ -44,10 +47,10 @@ def _is_name(key: str) -> bool:
 class DatasetWriter(Writer):
     holds_everything = True
 
-    def __init__(self, tree: Any, extras: Extras, options: WriteOptions) -> None:
+    def __init__(self, contents: Contents, options: WriteOptions) -> None:
         self.steps, self._documents = [], dict[str, dict[str, Any]]()
-        attributes = {(): extras.metadata, **extras.attributes}
-        for path, leaf in leaves(tree):
+        attributes = {(): contents.metadata, **contents.attributes}
+        for path, leaf in contents.leaves:
             for keys in [path.keys[:depth] for depth in range(len(path) + 1)]:
                 group = GROUP | {"attributes": dict(attributes.get(keys, {}))}
                 self._documents.setdefault(_key(Path.of(keys)), group)
@@ -60,7 +63,7 @@ class DatasetWriter(Writer):
             put = Put(f"{key}/{V3_METADATA}", compact_json(document).encode())
             self.steps.append((Session(), put))
         # One array of a type that zarr-python lacks would keep it from reading this record.
-        if self._documents and all(leaf.element.in_numpy for _, leaf in arrays_of(tree)):
+        if self._documents and all(leaf.element.in_numpy for _, leaf in contents.arrays):
             record = {"kind": "inline", "must_understand": False, "metadata": self._documents}
             self._root = self._root | {"consolidated_metadata": record}
 

@@ -9,13 +9,16 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ptreecli.arrays.facts import Facts
 from ptreecli.errors import DamageError, PtreeError, damaged
 from ptreecli.findings import Finding
-from ptreecli.formats.checkpoint import Checkpoint, Extras
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common import manifest as description
 from ptreecli.formats.common.documents import malformed, parsing, read_object
 from ptreecli.formats.companions import Companion
+from ptreecli.formats.contents import Contents
 from ptreecli.formats.zarr.array import ChunkedArray
+from ptreecli.formats.zarr.attributes import facts_of
 from ptreecli.formats.zarr.files import owner_of, stray_chunks
 from ptreecli.formats.zarr.layout import V3_METADATA, parse_layout
 from ptreecli.formats.zarr.native import nodes
@@ -24,7 +27,6 @@ from ptreecli.limits import MAX_MANIFEST_BYTES
 from ptreecli.storage.parallel import ask_each
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
-from ptreecli.tree.stored import leaves
 
 Arrays = dict[str, tuple[Path, ChunkedArray]]
 
@@ -40,7 +42,7 @@ def read(checkpoint: Checkpoint, root: Location, document: Mapping[str, Any]) ->
         if manifest.get("checksum") != nodes.checksum(manifest):
             raise damaged("checksum", "the description of the tree fails its checksum", file)
         layouts = [parse_layout(each, file) for each in manifest["metadata"]]
-        records = [_checked_records(each) for each in manifest.get("records", ())]
+        records = [_facts(each) for each in manifest.get("records", ())]
     arrays: Arrays = {}
 
     def find(path: Path, entry: description.Entry) -> ChunkedArray:
@@ -50,7 +52,7 @@ def read(checkpoint: Checkpoint, root: Location, document: Mapping[str, Any]) ->
         folder, stored = root / entry["key"], int(entry["stored"])
         leaf = ChunkedArray(folder, layout, complete=True, checksums=checksums, stored_bytes=stored)
         if "records" in entry:
-            leaf.records = records[entry["records"]]
+            leaf.facts = records[entry["records"]]
         arrays[entry["key"]] = path, leaf
         return leaf
 
@@ -60,26 +62,27 @@ def read(checkpoint: Checkpoint, root: Location, document: Mapping[str, Any]) ->
             raise ValueError(f"the companion {name!r} is no file of its folder")
         return name, Companion(data, str(entry["home"]))
 
-    checkpoint.tree, extras = description.recover(manifest, file, find)
+    checkpoint.contents = description.recover(manifest, file, find)
     checkpoint.stored_bytes = sum(leaf.stored_bytes or 0 for _, leaf in arrays.values())
     with parsing(file):
         attributes = json.loads(manifest.get("groups", "[]"))
         by_format = dict(json.loads(manifest.get("layout", "{}")))
-        checkpoint.extras = extras._replace(
+        checkpoint.update(
             files=dict(map(companion, manifest.get("companions", ()))),
             attributes={tuple(keys): dict(each) for keys, each in attributes},
             layout={name: dict(each) for name, each in by_format.items()},
         )
     checkpoint.details.append(f"ptree v{manifest['version']}")
-    groups = functools.cache(functools.partial(_groups, checkpoint.tree, checkpoint.extras))
+    groups = functools.cache(functools.partial(_groups, checkpoint.contents))
     checkpoint.audit = lambda: _audit(root, arrays, groups())
     checkpoint.owns = lambda key: owner_of(key, arrays) is not None or key in groups()
 
 
-def _checked_records(records: Mapping[str, str]) -> Mapping[str, str]:
+def _facts(records: Mapping[str, str]) -> Facts:
     if not all(isinstance(json.loads(text), dict) for text in records.values()):
         raise ValueError("a record is not a JSON object")
-    return records
+    facts = facts_of(json.loads(records.get("zarr", "{}")))
+    return facts._replace(orbax_sharding=records.get("orbax"))
 
 
 def rootless(where: Location) -> DamageError:
@@ -92,14 +95,14 @@ def rootless(where: Location) -> DamageError:
     )
 
 
-def _groups(tree: Any, extras: Extras) -> set[str]:
+def _groups(contents: Contents) -> set[str]:
     """The keys of the groups' documents."""
     from ptreecli.formats.zarr.native.names import NodeNames
 
     names, groups = NodeNames(), {V3_METADATA}
-    if extras.files:
+    if contents.files:
         groups.add(f"{nodes.FILES}/{V3_METADATA}")
-    for path, leaf in leaves(tree):
+    for path, leaf in contents.leaves:
         groups.update(f"{names.key(path.keys[:n])}/{V3_METADATA}" for n in range(1, len(path)))
         if isinstance(leaf, ChunkedArray):
             names.key(path.keys)  # Taken in the writer's order, so that clashes resolve alike.

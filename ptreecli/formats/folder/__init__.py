@@ -1,0 +1,1 @@
+"""Model folders, as transformers, PEFT, diffusers and sentence-transformers lay them out."""

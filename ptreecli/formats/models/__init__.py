@@ -1,1 +1,0 @@
-"""Model folders, as transformers, PEFT, diffusers and sentence-transformers save and load them."""

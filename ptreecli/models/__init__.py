@@ -1,0 +1,1 @@
+"""What the weights of a model folder mean: its config, its adapters and its ties."""

@@ -1,0 +1,47 @@
+"""Refusals: a job that would give a wrong result writes nothing, and says why under a code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from ptreecli.errors import RefusalError, UsageError
+from ptreecli.findings import Finding
+
+CODES = {
+    "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
+    "stale-config": "the config would not describe the weights",
+}
+"""What each code means. They are stable across releases."""
+
+_allowed: ContextVar[frozenset[str]] = ContextVar("allowed", default=frozenset())
+
+
+@contextmanager
+def allowing(codes: str | Iterable[str]) -> Iterator[None]:
+    """Inside, the refusals with these codes are passed over."""
+    codes = frozenset([codes] if isinstance(codes, str) else codes)
+    for code in sorted(codes - CODES.keys()):
+        hint = f"The codes are {', '.join(sorted(CODES))}."
+        raise UsageError(f"`allow` knows no code {code!r}", hint=hint)
+    token = _allowed.set(_allowed.get() | codes)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def refuse(
+    code: str, message: str, *, hint: str | None, file: object = None, path: Any = None
+) -> None:
+    """Raise, unless the user has allowed this. `hint` is the remedy."""
+    if code not in CODES:
+        raise KeyError(code)
+    if code not in _allowed.get():
+        raise RefusalError(message, code=code, file=file, path=path, hint=hint)
+
+
+def refuse_finding(found: Finding) -> None:
+    refuse(found.code, found.message, hint=found.hint, file=found.file, path=found.path)
