@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 # environment is new or the project's requirements have changed.
 use_venv() {
     local wanted
-    wanted=$(cat pyproject.toml constraints.txt scripts/environment.sh | cksum)
+    wanted=$(cat pyproject.toml setup.py constraints.txt scripts/environment.sh | cksum)
     if [ ! -x "$1/bin/python" ]; then
         "${PYTHON:-python3}" -m venv "$1"
     fi
@@ -14,6 +14,10 @@ use_venv() {
         echo "Installing into $1 ..." >&2
         "$2"
         echo "$wanted" >"$1/.installed"
+    fi
+    # The kernels are built in the checkout, and a build of older sources is not used.
+    if [[ $(ptree --version) != *compiled* ]]; then
+        python -m pip install --quiet --no-deps --editable .
     fi
     # As in an installed wheel, so that no command pays for compiling.
     python -m compileall -q ptreecli

@@ -14,13 +14,14 @@ from typing import Any
 
 import click
 
-from ptreecli import __version__
+from ptreecli import __version__, kernels
 from ptreecli.cli.commands import Commands
 from ptreecli.cli.render import terminal
 from ptreecli.errors import PtreeError, PtreeWarning, RefusalError
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+_KERNELS = "numpy kernels" if kernels.in_use == "numpy" else f"compiled kernels, {kernels.in_use}"
 _COMMANDS = (
     "inspect",
     "merge",
@@ -99,7 +100,7 @@ def _report(error: Exception) -> int:
     commands=Commands("ptreecli.cli.commands", _COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(__version__, prog_name="ptree", message="%(prog)s %(version)s")
+@click.version_option(__version__, prog_name="ptree", message=f"%(prog)s %(version)s ({_KERNELS})")
 def main() -> None:
     """Inspect, check, merge and convert model checkpoints.
 
