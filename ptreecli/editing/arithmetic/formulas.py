@@ -84,22 +84,33 @@ class TaskArithmetic(NamedTuple):
         return total
 
 
-class Dare(NamedTuple):
-    """Whether an element is kept depends only on its place in `shape` and on its input's seed."""
+class Drop(NamedTuple):
+    """Whether an element is kept depends only on its place in `shape` and on its input's seed.
+    What is kept is multiplied by its input's gain."""
 
-    weights: Sequence[float]
-    dtype: str
-    density: float
+    densities: Sequence[float]
+    gains: Sequence[float]
     seeds: Sequence[int]
     shape: Shape
 
-    def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        vectors, places = _task_vectors(blocks, self.dtype), np.zeros((), np.uint64)
+    def __call__(self, vectors: Iterator[Array], window: Window) -> Iterator[Array]:
+        places = np.zeros((), np.uint64)
         for span, extent in zip(window, self.shape, strict=True):
             places = np.add.outer(places * np.uint64(extent), np.arange(*span, dtype=np.uint64))
-        total, highest = next(vectors).copy(), math.ceil(self.density * 2**64) - 1
-        for vector, weight, seed in zip(vectors, self.weights, self.seeds, strict=True):
-            total += vector * (_random_bits(seed, places) <= highest) * (weight / self.density)
+        for vector, density, gain, seed in zip(vectors, *self[:3], strict=True):
+            yield vector * (_random_bits(seed, places) <= math.ceil(density * 2**64) - 1) * gain
+
+
+class Dare(NamedTuple):
+    weights: Sequence[float]
+    dtype: str
+    drop: Drop
+
+    def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
+        vectors = _task_vectors(blocks, self.dtype)
+        total = next(vectors).copy()
+        for vector, weight in zip(self.drop(vectors, window), self.weights, strict=True):
+            total += vector * weight
         return total
 
 
@@ -114,17 +125,17 @@ def _random_bits(seed: int, places: Array) -> Array:
 
 
 class Thresholds(NamedTuple):
-    """For each task vector, the size of its element number `keep`, counted from the largest.
+    """For each task vector, the size of its element number `keep[n]`, counted from the largest.
 
     Sizes sort as their bits do. Each pass counts the values of one more digit of those bits.
     """
 
-    keep: int
+    keep: Sequence[int]
     dtype: str
 
     def __call__(self, sweep: Sweep, shape: Shape) -> Array:
         word = np.dtype(self.dtype.replace("float", "uint"))
-        found, wanted = [0] * shape[0], [self.keep] * shape[0]
+        found, wanted = [0] * shape[0], list(self.keep)
         shifts = range(8 * word.itemsize - _DIGIT_BITS, -1, -_DIGIT_BITS)
         for shift in shifts:
             counts = np.zeros((shape[0], 1 << _DIGIT_BITS), np.int64)
@@ -147,20 +158,26 @@ class Thresholds(NamedTuple):
 
 
 class Ties(NamedTuple):
-    """Takes the thresholds, the base and the others. The weights are positive."""
+    """Takes the thresholds, the base and the others. Signs are those of the weighted vectors. Their
+    agreeing sum is divided by its weights if it is to `normalize`, and multiplied by `scale`."""
 
     weights: Sequence[float]
     dtype: str
+    normalize: bool = True
+    scale: float = 1.0
+    drop: Drop | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         thresholds = next(blocks).reshape(-1).tolist()
         vectors = _task_vectors(blocks, self.dtype)
         base = next(vectors)
         vote, total, weights = (np.zeros_like(base) for _ in range(3))
-        trimmed = []
+        trimmed, vectors = [], self.drop(vectors, window) if self.drop else vectors
         for vector, threshold, weight in zip(vectors, thresholds, self.weights, strict=True):
             least = max(threshold, np.finfo(self.dtype).smallest_subnormal)
             rises, falls = vector >= least, vector <= -least
+            if weight < 0:
+                rises, falls = falls, rises
             if weight != 1:
                 vector *= weight
             vote += vector * (rises | falls)
@@ -171,8 +188,11 @@ class Ties(NamedTuple):
             vector *= agrees  # Ten times as fast as `where`.
             total += vector
             weights += agrees * weight
-        weights += weights == 0
-        total /= weights
+        if self.normalize:
+            weights += weights == 0
+            total /= weights
+        if self.scale != 1:
+            total *= self.scale
         base += total
         return base
 

@@ -159,10 +159,14 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
     elif method.name == "dare":
         name = Path.parse(tie) if tie else path  # Tied arrays must stay equal.
         seeds = [_seed_of(f"{method.seed} {n} {name}") for n in numbers]
-        formula = formulas.Dare(weights, dtype, density, seeds, first.shape)
+        formula = formulas.Dare(
+            weights,
+            dtype,
+            formulas.Drop([density] * len(seeds), [1 / density] * len(seeds), seeds, first.shape),
+        )
     elif method.name == "ties":
         dtype = "float32" if bits <= 32 else dtype  # Doubles would take two more passes.
-        thresholds = formulas.Thresholds(max(int(density * first.size), 1), dtype)
+        thresholds = formulas.Thresholds([max(int(density * first.size), 1)] * len(numbers), dtype)
         used.insert(0, StatisticArray(thresholds, used, (len(numbers), *spread)))
         formula = formulas.Ties(weights, dtype)
     elif method.name == "slerp" and len(used) == 2:
