@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.engine.executor import Executor
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
     results: list[Any]
     files: dict[str, int]
+    errors: Mapping[str, Sequence[float]] = {}  # As in `Scratch.errors`.
 
 
 class Plan:
@@ -49,6 +50,9 @@ class Plan:
             for size, (session, step) in zip(self.sizes, steps, strict=True)
         ]
         self._groups = group(pieces, remote=executor.remote)
+        late = {n for n, (_, s) in enumerate(steps) if s.parts and s.parts[0].leaf.is_byproduct}
+        for indices in self._groups if late else ():
+            indices.sort(key=late.__contains__)
 
     def groups(self, wanted: Callable[[int], bool]) -> list[list[int]]:
         """The indices of each task's steps, as far as they are wanted."""
@@ -94,4 +98,5 @@ def _run_steps(
                 results.append(step.run(destination, scratch, advance))
             advance(0)
     start = len(output.location.key)
-    return Outcome(results, {key[start:]: end for key, end in output.written.items()})
+    files = {key[start:]: end for key, end in output.written.items()}
+    return Outcome(results, files, scratch.errors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,6 +24,8 @@ class Ledger:
         self._files: dict[str, int] = {}
         self.results: dict[int, Any] = {}
         """By the index of each finished step."""
+        self.errors: list[Mapping[str, Sequence[float]]] = []
+        """Those of each finished task."""
 
     @property
     def finished_bytes(self) -> int:
@@ -48,14 +50,15 @@ class Ledger:
         self._has_header, present = True, self._present()
         sound = [note for note in notes if _first_missing(note[2], present) is None]
         if len(sound) == len(notes):
-            for indices, results, _ in notes:
+            for indices, results, _, errors in notes:
                 self.results.update(zip(indices, results, strict=True))
+                self.errors.append(errors)
             return
         # The notes of lost work must go: they would look true again once its files have grown.
         self._staging.journal.discard()
         self._has_header = False
-        for indices, results, files in sound:
-            self.record(indices, Outcome(results, files))
+        for indices, *outcome in sound:
+            self.record(indices, Outcome(*outcome))
 
     def record(self, indices: Sequence[int], outcome: Outcome) -> None:
         if self._identity is not None:
@@ -66,6 +69,7 @@ class Ledger:
             self._staging.journal.add([indices, *outcome], size)
         self.results.update(zip(indices, outcome.results, strict=True))
         self._files.update(outcome.files)
+        self.errors.append(outcome.errors)
 
     def keep_whole(self) -> None:
         """A job that cannot be resumed still keeps its finished output if the commit fails."""

@@ -37,6 +37,9 @@ class ArrayLeaf(Shaped):
     origin: Location | None = None
     """The file or folder that a stored leaf lies in."""
 
+    is_byproduct = False
+    """It is made along with another leaf that has the same pins, and is best read after that."""
+
     facts: Facts = NO_FACTS
     _fixed: bool | None = None
 

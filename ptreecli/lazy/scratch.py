@@ -55,6 +55,8 @@ class Scratch:
         """What leaves have worked out once, within their `overhead`, and need for every window."""
         self.losses: Counter[Loss] = Counter()
         """How many values casts could not keep."""
+        self.errors: dict[str, tuple[float, float]] = {}
+        """For each weight that was quantised, the sums of its squared errors and squared values."""
         self.owed_checks: dict[Hashable, Callable[[], None]] = {}
         """For leaves with checksums of their own: what `settle` must run."""
 

@@ -57,6 +57,7 @@ def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
     for part in parts:
         size = part.leaf.nbytes
         is_small = size <= _SMALL_ARRAY and part.leaf.element.bits >= 8
+        is_small &= not part.leaf.is_byproduct  # Or one task would get all that they come from.
         if batch and not (is_small and size <= room):
             yield batch
             batch = []

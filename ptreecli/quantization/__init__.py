@@ -1,0 +1,1 @@
+"""Quantised weights: one leaf, and the schemes by which its codes stand for values."""
