@@ -104,7 +104,7 @@ class Store(ABC):
         raise self._read_only(key)
 
     def link(self, key: str, original: Location) -> bool:
-        """Make `key` a hard link to `original`, whose store `can_link`, if that is possible."""
+        """Give `key` the bytes of `original`, whose store `can_link`, without sending them."""
         return False
 
     def delete(self, key: str) -> None:
@@ -158,6 +158,10 @@ class Store(ABC):
         for name, stamp in found.items():
             self.seen.setdefault(folder + name, stamp)
         return found
+
+    def times(self, key: str) -> dict[str, float]:
+        """When each file of `scan` was written, if that is known. A lone file has the empty key."""
+        return {}
 
     def names(self, key: str) -> Iterable[str]:
         """The keys of `scan`, and of whatever lies there that is no file and holds none."""

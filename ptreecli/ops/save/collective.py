@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ _SAME_TREE = (
 )
 
 
+Revise = Callable[[Job, Callable[[Any], list[Any]]], Job]
+"""A last look at a job, in every process. The function trades a JSON value for everybody's."""
+
+
 class _Parcel(NamedTuple):
     leaf: SpreadArray
     window: Window
@@ -50,12 +54,14 @@ def run_together(
     job: Job,
     membership: Membership,
     leading: AbstractContextManager[object],
+    revise: Revise,
 ) -> PlannedJob:
     """`run_job` for one of several processes. The first enters `leading` before it writes, and
     leaves it after the commit, while the others wait."""
     group = Group(job.target, membership)
     job.executor.progress = lambda total: nullcontext(lambda count: group.check())
     with group.joined():
+        job = revise(job, lambda own: group.agree(own, list))
         planned = PlannedJob(job._replace(contents=job.contents.with_tree(_spread(job, group))))
         owners, parcels = _share_out(planned.plan.steps, group.count)
         with (

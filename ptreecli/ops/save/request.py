@@ -13,7 +13,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.ops.open import Where
 from ptreecli.ops.save.background import Saving
-from ptreecli.ops.save.collective import run_together
+from ptreecli.ops.save.collective import Revise, run_together
 from ptreecli.ops.write.job import Job, PlannedJob, run_job
 from ptreecli.ops.write.write import Output, checked_job
 from ptreecli.storage.locate import locate
@@ -25,6 +25,7 @@ class Save(NamedTuple):
     output: Output
     membership: Membership
     leading: AbstractContextManager[object] = nullcontext()  # The first process writes inside it.
+    revise: Revise = lambda job, _: job
 
     def start(self) -> Saving:
         return Saving(self.contents.tree, self._replace(path=fixed_path(self.path)).run)
@@ -41,10 +42,12 @@ class Save(NamedTuple):
         )
         if process is None or process.of == 1:
             with self.leading:
-                return run_job(job)
+                return run_job(self.revise(job, lambda own: [own]))
         if job.resume or not job.executor.is_local:
             raise UsageError("a save from several processes takes neither `resume` nor `client`")
-        return run_together(job, self.membership._replace(process=process), self.leading)
+        return run_together(
+            job, self.membership._replace(process=process), self.leading, self.revise
+        )
 
 
 def fixed_path(path: Where) -> str:

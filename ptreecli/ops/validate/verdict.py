@@ -36,6 +36,7 @@ class Checks(NamedTuple):
     finite: bool = False
     against: Where | None = None
     selection: Selection = Selection()
+    model: bool = True  # Also whether the weights fit their config.
 
 
 class Validator(NamedTuple):
@@ -79,7 +80,7 @@ class Validator(NamedTuple):
         if not checks.quick:
             read, digests = self._read(checked, vouched, digested)
             findings += read
-        if not (checkpoint.faults or any(checks.selection[1:])):
+        if checks.model and not (checkpoint.faults or any(checks.selection[1:])):
             found = check.findings(checkpoint.contents)
             findings += [x._replace(file=f"{checkpoint.location}/{x.file}") for x in found]
         if is_whole:

@@ -18,6 +18,7 @@ from ptreecli.storage.parallel import ask_at_once
 from ptreecli.storage.store import (
     UNFINISHED,
     InMemory,
+    Location,
     Reader,
     Stamp,
     Store,
@@ -31,7 +32,7 @@ _NAMED = re.compile(r"(^|/)_[^/]*$|\.[A-Za-z]\w*$")  # Chunks are named by numbe
 class BucketStore(Store):
     """A listing answers all later questions about the objects that it covered."""
 
-    remote = True
+    remote = can_link = True
 
     def __init__(self, bucket: Bucket) -> None:
         super().__init__()
@@ -99,6 +100,17 @@ class BucketStore(Store):
             self._remember(prefix, self._list(prefix, deep=True)[0], deep=True)
         return _below(prefix, self._listing)
 
+    def times(self, key: str) -> dict[str, float]:
+        if self.stamp(key):
+            found = [self.bucket.call("read", key, "head_object") | {"Key": key}]
+        else:
+            found = [x for page in self._pages(key, f"{key}/") for x in page.get("Contents", ())]
+        return {
+            each["Key"][len(key) + 1 :]: each["LastModified"].timestamp()
+            for each in found
+            if "LastModified" in each
+        }
+
     def check_unchanged(self) -> None:
         seen = dict(self.seen)
         sources = {key: self._listing_of(key) for key in seen}
@@ -128,6 +140,12 @@ class BucketStore(Store):
 
     def create(self, key: str, size: int, mode: WriteMode) -> uploads.Upload:
         return uploads.Upload(self.bucket, key, size, mode.budget)
+
+    def link(self, key: str, original: Location) -> bool:
+        """There are no links, but the server can copy within one bucket."""
+        if is_near := str(original) == self.describe(original.key):
+            uploads.copy(self.bucket, original.key, key, original.require().length)
+        return is_near
 
     def delete(self, key: str) -> None:
         try:

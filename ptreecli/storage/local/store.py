@@ -102,6 +102,10 @@ class LocalStore(Store):
                             found[prefix + entry.name] = stamp
         return found
 
+    def times(self, key: str) -> dict[str, float]:
+        found = {"": stamp} if (stamp := self.stat(key)) else self.scan(key)
+        return {name: int(each.version) / 1e9 for name, each in found.items()}
+
     def names(self, key: str) -> Iterator[str]:
         root, closed = os.path.join(self.path(key), ""), list[str]()
         for folder, subfolders, files in os.walk(
