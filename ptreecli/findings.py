@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ptreecli.errors import DamageError, FormatError, PtreeError
@@ -45,12 +45,12 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-def left_out_lines(left_out: Iterable[LeftOut]) -> list[str]:
-    """One for each reason."""
+def left_out_lines(left_out: Iterable[LeftOut], spell: Callable[[str], str] = str) -> list[str]:
+    """One for each reason, which `spell` may reword."""
     names: dict[str, list[str]] = {}
     for name, reason in left_out:
         names.setdefault(reason, []).append(name)
-    return [f"left out {some(each)}: {reason}" for reason, each in names.items()]
+    return [f"left out {some(each)}: {spell(reason)}" for reason, each in names.items()]
 
 
 class Verdict(NamedTuple):

@@ -78,16 +78,16 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 
 def _report(error: Exception) -> int:
-    if isinstance(error, RefusalError):
-        hint = f"{error.hint or ''} To go on all the same, add --allow {error.code}.".lstrip()
-        terminal.complain("error", f"{error.summary} [{error.code}]", hint)
-        return error.exit_code
     if isinstance(error, PtreeError):
-        terminal.complain("error", error.summary, error.hint)
+        message, hint = error.message, error.hint
+        if isinstance(error, RefusalError):
+            message += f" [{error.code}]"
+            hint = f"{hint or ''} To go on all the same, add --allow {error.code}.".lstrip()
+        terminal.complain("error", message, hint, error.summary.removesuffix(error.message))
         return error.exit_code
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
-        terminal.complain("error", f"{where}{error.strerror or error}")
+        terminal.complain("error", error.strerror or error, None, where)
     else:
         hint = "This is a bug in ptree. PTREE_DEBUG=1 shows the traceback."
         terminal.complain("error", f"{type(error).__name__}: {error}", hint)

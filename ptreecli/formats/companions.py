@@ -18,6 +18,9 @@ from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
 from ptreecli.units import MiB
 
+CARRIED = "any"
+"""The home of a file that the user has asked for: it lies beside the tree in any folder."""
+
 _BYTE = BY_TAG["u8"]
 
 

@@ -69,6 +69,7 @@ def convert(
     keep_sharding: bool = False,
     config: Rules = (),
     config_from: Where | None = None,
+    carry: Texts = (),
     max_memory: int | str = DEFAULT_BUDGET,
     jobs: int | None = None,
     resume: bool = False,
@@ -108,7 +109,7 @@ def convert(
         resources=Resources(parse_size(max_memory), jobs, client),
     )
     request = converting.Conversion(
-        Selection(step, subtree, _texts(select), _texts(drop)),
+        Selection(step, subtree, _texts(select), _texts(drop), _texts(carry)),
         edits,
         how.sized(chunk_size, max_shard_size),
     )

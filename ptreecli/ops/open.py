@@ -12,7 +12,7 @@ from ptreecli.editing.contents import subtree, with_ties
 from ptreecli.engine.sources import warn_of
 from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
-from ptreecli.formats.accounting import account
+from ptreecli.formats.accounting import account, is_carried
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import path_of
 from ptreecli.formats.detect.examine import examine, pick_step, run_of
@@ -32,6 +32,7 @@ class Selection(NamedTuple):
     subtree: str | None = None
     select: Sequence[str] = ()
     drop: Sequence[str] = ()
+    carry: Sequence[str] = ()  # Files to take for companions, though no loader reads them.
 
 
 def open_checkpoint(path: Where, *, step: int | str | None = None) -> Checkpoint:
@@ -64,8 +65,12 @@ def open_all(
         checkpoint = pick_step(each, resolve_step(each, step, location), location)
         _insist_sound(checkpoint)
         if with_companions:
-            account(checkpoint)
+            account(checkpoint, selection.carry)
         checkpoints.append(checkpoint)
+    for pattern in selection.carry:
+        if not any(is_carried(key, pattern) for each in checkpoints for key in each.contents.files):
+            hint = "Name files by their path in the input's folder, as in 'eval/*.json'."
+            raise UsageError(f"`carry` {pattern} matches no file", file=paths[0], hint=hint)
     name_items(checkpoints)
     if any(selection[1:]):
         narrow(checkpoints, selection)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,6 +90,9 @@ class Staging(ABC):
 
     def check_inputs(self, files: Iterable[Location]) -> None:  # noqa: B027
         """Raise if one of these, by another name, is a file that the commit removes."""
+
+    def keep_private(self, inputs: Collection[Location]) -> None:  # noqa: B027
+        """Let nobody read the output who cannot read these files and folders."""
 
     @abstractmethod
     def begin(self, *, resuming: bool) -> None:

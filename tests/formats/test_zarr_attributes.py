@@ -70,7 +70,8 @@ def test_attributes_without_room_are_named(ptree, store, tmp_path):
     assert "attributes or dimension names differ" in ptree("diff", store, flat).err
     (recipe := tmp_path / "r.toml").write_text('[[step]]\ntranspose = "temp"')
     done = ptree("convert", store, tmp_path / "b.zarr", "--recipe", recipe, "--json")
-    assert [each["name"] for each in done.json["left_out"]] == ["the attributes of temp"]
+    assert done.json["left_out"] == []
+    assert xarray.open_zarr(tmp_path / "b.zarr").temp.identical(xarray.open_zarr(store).temp.T)
 
 
 @pytest.mark.parametrize("version", [2, 3])

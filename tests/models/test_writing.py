@@ -86,9 +86,9 @@ def test_other_weights_and_private_files_are_named_and_stay_behind(convert, tmp_
     assert names_in(tmp_path / "out") == {"config.json", "model.safetensors"}
 
 
-def test_a_folder_without_a_config_gives_only_its_texts(convert, tmp_path):
+def test_a_folder_without_a_config_gives_nothing_else(convert, tmp_path):
     files = {"model.safetensors": weights(), "notes.md": "x", "tax.pdf": "x", "photos/a.jpg": "x"}
-    assert convert(filled(tmp_path / "in", files)) == {"tax.pdf", "photos"}
+    assert convert(filled(tmp_path / "in", files)) == {"notes.md", "tax.pdf", "photos"}
 
 
 def test_a_config_that_names_its_weights_names_the_new_ones(convert, tmp_path):
@@ -124,6 +124,7 @@ class TestTrainingState:
     @pytest.fixture
     def step(self, tmp_path):
         step = field_copy("trainer_damaged_step", tmp_path) / "out/checkpoint-5"
+        (step / "training_args.bin").unlink()  # No loader reads it, and it may hold a token.
         return filled(step, {"trainer_state.json": {}, "scheduler.pt": "x", "rng_state.pth": "x"})
 
     def test_comes_along_whole(self, convert, step, tmp_path):
@@ -136,7 +137,8 @@ class TestTrainingState:
         assert names_in(tmp_path / "out") == names_in(step) - state
 
     def test_the_steps_under_a_final_model_are_named(self, convert):
-        assert convert(FIELD / "trainer_damaged_step/out") == {"checkpoint-5", "checkpoint-10"}
+        named = convert(FIELD / "trainer_damaged_step/out")
+        assert named == {"checkpoint-5", "checkpoint-10", "training_args.bin"}
 
 
 class TestForce:

@@ -15,7 +15,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint.experimental import v1
 
 import ptreecli as pt
-from ptreecli.errors import PtreeWarning
 from tests.support import assert_same, normal, snapshot
 
 # Not in the devices' own order, which a restore without a target must find again.
@@ -185,8 +184,8 @@ def test_items_that_have_no_room_are_named_unless_dropped(ptree, step, tmp_path)
     done = ptree("convert", step, tmp_path / "a.safetensors", "--json")
     assert [each["name"] for each in done.json["left_out"]] == ["data", "rng"]
     assert "left out data, rng" in done.err
-    with pytest.warns(PtreeWarning, match="left out rng"):
-        pt.convert(step, tmp_path / "b.safetensors", drop="data")
+    left_out = pt.convert(step, tmp_path / "b.safetensors", drop="data").left_out
+    assert [each["name"] for each in left_out] == ["rng"]
     ptree("convert", step, tmp_path / "c", "--to=orbax", "--drop=data", "--drop=config")
     handlers = json.loads((tmp_path / "c/_CHECKPOINT_METADATA").read_text())["item_handlers"]
     assert handlers.keys() == {"state", "rng"} and not (tmp_path / "c/data").exists()

@@ -14,7 +14,7 @@ _SECTIONS = {
     "How to write": (
         "--to --force --allow --dry-run --link --compress --chunk-size --max-shard-size"
     ),
-    "What to read": "--select --drop --subtree --step",
+    "What to read": "--select --drop --subtree --step --carry",
     "Edits, in this order": (
         "--dequantize --recipe --reverse --rename --cast --slice --pad --set --like"
     ),

@@ -31,6 +31,12 @@ writing_options = bundle(
     force_option,
     allow_option,
     click.option("--dry-run", "-n", is_flag=True, help="Show the plan, and write nothing."),
+    click.option(
+        "--carry",
+        metavar="PATTERN",
+        multiple=True,
+        help="Also bring these files of the input along, though no loader reads them.",
+    ),
     reading_options,
     editing_options,
     click.option("--link", is_flag=True, help="Hard-link chunk files that can be reused."),

@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _QUIET = "ptree.quiet"
-_PARAMETER = re.compile(r"`([a-z_]+(?:=False)?)(?:=True)?`")
+_PARAMETER = re.compile(r"(?<![^\s(])`([a-z_]+(?:=False)?)(?:=True)?`(?![\w/]|\.\w)")
 _flags: dict[str, str] = {}  # Those of the running command, by the names of their parameters.
 
 
 def printable(text: object) -> str:
     """`text` with control characters spelled out, so that a name cannot drive the terminal."""
     text = str(text)
+    if text.lstrip().startswith("::"):  # CI runners obey such a line.
+        text = text.replace("::", "\\::", 1)
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -98,17 +100,17 @@ def is_quiet() -> bool:
     return bool(context and context.meta.get(_QUIET))
 
 
-def note(message: str) -> None:
+def note(message: str, *, as_it_is: bool = False) -> None:
     """Tell the user something that is not the result. `--quiet` hides it."""
     if not is_quiet():
-        click.echo(printable(with_flags(message)), err=True)
+        click.echo(printable(message if as_it_is else with_flags(message)), err=True)
 
 
-def complain(label: str, message: object, hint: str | None = None) -> None:
-    """Print an error or a warning, which `--quiet` does not hide."""
+def complain(label: str, message: object, hint: str | None = None, where: str = "") -> None:
+    """Print an error or a warning, which `--quiet` does not hide. `where` is a user's text."""
     from rich.text import Text
 
-    lines = "\n".join(printable(line) for line in with_flags(str(message)).split("\n"))
+    lines = printable(where) + "\n  - ".join(map(printable, with_flags(str(message)).split("\n  ")))
     text = Text.assemble((f"{label}: ", "bold red" if label == "error" else "bold yellow"), lines)
     if hint:
         text.append("\n" + wrapped(printable(with_flags(hint)), 2, sys.stderr))

@@ -29,7 +29,9 @@ def note_steps(checkpoints: Iterable[Checkpoint], chosen: object) -> None:
 
 
 def note_remarks(written: Written) -> None:
-    for remark in [*left_out_lines(written.left_out), *written.remarks]:
+    for line in left_out_lines(written.left_out, terminal.with_flags):
+        terminal.note(line, as_it_is=True)
+    for remark in written.remarks:
         terminal.note(remark)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,7 +11,8 @@ from ptreecli.findings import Finding, LeftOut
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.common.shards import STALE_INDEX, read_index
-from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, HOME, MODULES, PIPELINE_INDEXES
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, HOME, PIPELINE_INDEXES
+from ptreecli.formats.folder.loaded import Loaded, kind_of as kind_of
 from ptreecli.formats.folder.names import (
     ADAPTER,
     SAFETENSORS,
@@ -27,17 +27,16 @@ _EXPORT = re.compile(
     r"onnx|openvino|coreml|original|openvino_model.*|consolidated\..*|.*_optim_states\.pt"
     r"|.*\.(onnx|onnx[._]data|gguf|h5|keras|ot|tflite|mlmodel|mlpackage|nemo|engine|ckpt)"
 )
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".distcp", ".onnx")
-_TEXTS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".md", ".py", "LICENSE")
 _OPTIMISER = r"optimizer(_[0-9]+)?(\.pt|\.bin)?|global_step[0-9]+"
 _TRAINING = re.compile(
-    rf"""({_OPTIMISER} | trainer_state\.json | latest | zero_to_fp32\.py | pytorch_model_fsdp[^/]*
+    rf"""({_OPTIMISER} | pytorch_model_fsdp(_[0-9]+)?(\.bin)?)
+          (/(\.metadata | [\w-]+\.distcp | [\w-]+_states\.pt))?
+        | trainer_state\.json | latest | zero_to_fp32\.py
         | (scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict)
-          (_[0-9]+)?\.(pt|pth|bin|pkl)
-    )(/.*)?""",
+          (_[0-9]+)?\.(pt|pth|bin|pkl)""",
     re.VERBOSE,
 )
-
+_FURTHER_MODEL = re.compile(r"model_[0-9]+\.safetensors|pytorch_model_[0-9]+\.bin")  # accelerate's
 _OTHER_WEIGHTS = "such files hold other arrays than those that were read"
 _A_STEP = "it is a step of the run that made the model; choose one with `step`"
 
@@ -45,10 +44,6 @@ _A_STEP = "it is a step of the run that made the model; choose one with `step`"
 def is_training_state(key: str) -> bool:
     """Whether Trainer or accelerate resumes from this file."""
     return bool(_TRAINING.fullmatch(key))
-
-
-def is_for_people(key: str) -> bool:
-    return key.upper().startswith(("README", "LICENSE"))
 
 
 def is_optimiser(key: str) -> bool:
@@ -76,29 +71,17 @@ def describe(checkpoint: Checkpoint, probe: Probe) -> None:
     checkpoint.leave_out(*[LeftOut(*each) for each in sorted(passed.items())])
     parts = {name for name in probe.files | probe.folders if is_training_state(name)}
     checkpoint.other_items += sorted({*parts, *[each.entry for each in others]})
-    # Without a config it may be any folder at all, in which a file of weights happens to lie.
-    has_config = any("config" in name or name == "params.json" for name in probe.files)
-    is_saved_model = has_config or probe.holds(MODULES, *PIPELINE_INDEXES) or bool(parts)
-
-    @functools.cache
-    def belongs(subfolder: str) -> bool:
-        """A sub-folder with weights is another model, unless the loader looks into it."""
-        if probe.holds(MODULES) or is_training_state(subfolder):
-            return True
-        files = (folder / subfolder).files()
-        return ADAPTER_CONFIG in files or not any(key.endswith(_WEIGHT_SUFFIXES) for key in files)
+    loaded = Loaded(probe)
 
     def home_of(key: str) -> str | None:
-        top, slash, _ = key.partition("/")
-        if owns(key) or top in passed or (top[0] == "." and top != ".gitattributes"):
+        if owns(key) or key.partition("/")[0] in passed:
             return None
-        if slash:
-            return HOME if is_saved_model and belongs(top) else None
-        return HOME if is_saved_model or key.endswith(_TEXTS) else None
+        is_state = is_training_state(key) or (parts and _FURTHER_MODEL.fullmatch(key))
+        return HOME if is_state or key in loaded else None
 
     checkpoint.home_of = home_of
     # A download that was cut off leaves links to nothing.
-    for name in probe.files_named(*_TEXTS):
+    for name in filter(kind_of, sorted(probe.files)):
         if home_of(name) and (folder / name).span() is None:
             checkpoint.findings.append(Finding.of(missing(folder / name), "warning"))
 

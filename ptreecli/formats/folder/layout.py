@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ptreecli.errors import DamageError, FormatError, UsageError, warn
 from ptreecli.formats.common import flat
+from ptreecli.formats.companions import CARRIED
 from ptreecli.formats.contents import Contents, Follower, passed_over
 from ptreecli.formats.folder import names
 from ptreecli.formats.folder.config import (
@@ -97,10 +98,11 @@ class ModelFiles(Follower):
     def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
         reason = f"the merge takes such files from {inputs[0].sources[0]} alone"
         left_out = list(contents.left_out)
+        asked = {k: f for each in inputs[::-1] for k, f in each.files.items() if f.home == CARRIED}
         for each in inputs[1:]:
             lost = [k for k, f in model_files(each).items() if not f.is_same(contents.files.get(k))]
             left_out += passed_over(each, lost, reason)
-        return contents.replace(left_out=left_out)
+        return contents.replace(files={**asked, **contents.files}, left_out=left_out)
 
 
 def naming_its_weights(contents: Contents, suffix: str, max_shard_size: int | None) -> Contents:

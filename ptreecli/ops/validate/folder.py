@@ -17,6 +17,7 @@ from ptreecli.formats.contents import by_folder
 from ptreecli.formats.detect.examine import examine
 from ptreecli.formats.detect.models import read_weights
 from ptreecli.formats.folder.beside import is_from_model_folder, is_optimiser
+from ptreecli.formats.folder.loaded import kind_of
 from ptreecli.formats.folder.names import weights_among
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_HEADER_BYTES
@@ -42,6 +43,9 @@ class Beside:
         self.checked: set[str] = set()
         if is_from_model_folder(checkpoint) or not checkpoint.faults:
             account(checkpoint)
+        if any(kind_of(key) == "config" for key in checkpoint.contents.files):  # No chance folder.
+            others = {each.name for each in checkpoint.contents.left_out} - self._steps
+            self._other_weights |= {name for name in others if not name.startswith(".")}
 
     def stored(self) -> list[tuple[Path, ArrayLeaf]]:
         """The companions that the checkpoint itself holds, with checksums."""

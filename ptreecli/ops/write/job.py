@@ -13,6 +13,7 @@ from ptreecli.engine.resume import Ledger
 from ptreecli.engine.steps import Session
 from ptreecli.errors import UsageError
 from ptreecli.formats.common.plain_bytes import file_steps
+from ptreecli.formats.companions import CARRIED, Companion
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.writer import WriteOptions, Writer
 from ptreecli.ops.write.target import check_apart, check_space, replaced_files
@@ -61,6 +62,7 @@ class PlannedJob:
         contents, executor = job.contents, job.executor
         arrays = [*contents.arrays, *[(Path(name), f.data) for name, f in contents.files.items()]]
         inputs = [*contents.sources, *sources.origins(arrays)]
+        self._inputs = inputs
         check_apart(job.target, [] if job.in_place else inputs)
         self.staging = stage(job.target)
         if job.target.store.remote:  # There, the staged copy of a cut-off run opens like any other.
@@ -71,8 +73,7 @@ class PlannedJob:
         self._writer = writer = job.writer.of(contents, options)
         _check_runnable(writer, executor, job.target)
         self._is_folder = writer.writes_folder(contents, options)
-        home = writer.home if self._is_folder else None
-        beside = {name: file for name, file in contents.files.items() if file.home == home}
+        beside = _beside(job, writer, is_folder=self._is_folder)
         for name, (data, _) in beside.items():
             steps = file_steps(name, b"", [(Path(name), data)], options, packed=False)
             writer.steps += [(Session(), step) for step in steps]
@@ -134,6 +135,7 @@ class PlannedJob:
     def _begin(self) -> None:
         job, plan, ledger, staging = self._job, self.plan, self._ledger, self.staging
         self._prepare()
+        staging.keep_private(self._inputs)
         mode = WriteMode(self._executor.budget, flush=not self._executor.is_local)
         self._output = Destination(staging.output, mode, {}, {})
         is_slow = not job.in_place and (self._executor.remote or sum(plan.sizes) >= JOURNAL_FROM)
@@ -160,6 +162,16 @@ class PlannedJob:
             return None
         owns, decided = replaced_files(self._job.target, force=self._job.force), self._job.replaces
         return owns and (lambda key: decided[key] if key in decided else owns(key))
+
+
+def _beside(job: Job, writer: Writer, *, is_folder: bool) -> dict[str, Companion]:
+    """The companions that are written as files, next to the tree."""
+    files, homes = job.contents.files, (writer.home, CARRIED) if is_folder and writer.home else ()
+    beside = {name: file for name, file in files.items() if file.home in homes}
+    for name in [name for name, file in files.items() if file.home == CARRIED]:
+        if name in beside and any(step.key == name for _, step in writer.steps):
+            raise UsageError(f"`carry` would put {name} in the place of the output's own")
+    return beside
 
 
 def _check_runnable(writer: Writer, executor: Executor, target: Location) -> None:

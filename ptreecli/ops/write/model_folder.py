@@ -22,6 +22,7 @@ from ptreecli.formats.folder.config import (
     model_files,
 )
 from ptreecli.formats.folder.layout import models_in, recorded_names, with_names
+from ptreecli.formats.folder.loaded import kind_of
 from ptreecli.formats.folder.names import (
     preferred,
     replace_each_other,
@@ -91,14 +92,21 @@ def in_place_of(contents: Contents, old: Checkpoint) -> Contents:
 
 def without_kept(contents: Contents, old: Checkpoint) -> Contents:
     """A card or a licence is the folder's own, and no part of the model that is replaced."""
-    own = [key for key in contents.files if beside.is_for_people(key) and key in old.contents.files]
+    own = [key for key in contents.files if kind_of(key) == "card" and key in old.contents.files]
     return contents.without_files(own, "the output's folder has its own, which is kept")
 
 
 def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
     """For the files that `old` does not own, whether each is replaced. A variant or an adapter is
     another checkpoint than the model beside it."""
-    replaces = dict.fromkeys(old.contents.files.keys() & contents.files.keys(), True)
+    replaces = dict.fromkeys(contents.files, True)
+    # Half of one tokenizer and half of another would be neither.
+    if contents.original is not old.contents:
+        brought = {(posixpath.dirname(key), kind_of(key)) for key in contents.files}
+        for key in old.contents.files:
+            is_brought = (posixpath.dirname(key), kind := kind_of(key)) in brought
+            if is_brought and kind in ("tokenizer", "processor", "config"):
+                replaces[key] = key in contents.files or _belong_together(key, contents)
     if (old.location / ADAPTER_CONFIG).span() and CONFIG in contents.files:
         message = "holds an adapter, which transformers would apply on top of these weights"
         if ADAPTER_CONFIG not in contents.files:
@@ -112,3 +120,8 @@ def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
             taken = [n for each in preferred(rivals) if each.is_standard for n in each.files]
             replaces |= dict.fromkeys(map(model.key, taken), True)
     return replaces
+
+
+def _belong_together(key: str, contents: Contents) -> bool:
+    """The config of an adapter and that of the model beside it do not."""
+    return kind_of(key) != "config" or (key != ADAPTER_CONFIG and CONFIG in contents.files)

@@ -9,17 +9,19 @@ import os
 import shutil
 import stat
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from ptreecli.errors import StorageError, UsageError, os_failure, reporting, warn
-from ptreecli.storage.local import folders, syscalls
+from ptreecli.storage.local import folders, privacy, syscalls
 from ptreecli.storage.local.journal import LocalJournal
 from ptreecli.storage.local.move_in import MoveIn
 from ptreecli.storage.local.store import HIDDEN, LocalStore, stamp_of
 from ptreecli.storage.local.swap import Swap
 from ptreecli.storage.staging import SUFFIX, Staging, advising, parents
-from ptreecli.storage.store import Location, Stamp
+from ptreecli.storage.store import Location, Stamp, folders_above
+
+_MOST_LOOKS = 200
 
 
 class LocalStaging(Staging):
@@ -42,6 +44,7 @@ class LocalStaging(Staging):
         self.spill_folder, self._new = self._folder, f"{self._folder}/new"
         self._swap, self._move_in = Swap(self._folder, target), MoveIn(self._folder, target)
         self._lock: int | None = None
+        self._closed = 0  # The permissions that the output must not have.
         self._draining = ExitStack()
         self._found = folders.Contents({}, {}, {})
         self.output = Location(store, self._new)
@@ -101,6 +104,20 @@ class LocalStaging(Staging):
                 hint = "ptree never changes an input. Choose another output."
                 raise UsageError(message, file=self._shown, hint=hint)
 
+    def keep_private(self, inputs: Collection[Location]) -> None:
+        paths = [folders.below(self._target, key) for key in _private(self._replaced)]
+        for store in {store for store, _ in inputs if isinstance(store, LocalStore)}:
+            keys = {key for each, key in inputs if each is store}
+            # There may be a million chunks: their stamps tell which are worth a look.
+            outer = keys & {above for key in keys for above in folders_above(key)}
+            read = keys - outer
+            closed = [key for key in _private(store.seen) if read & {key, *folders_above(key)}]
+            paths += map(store.path, [*outer, *closed[:_MOST_LOOKS], *sorted(read)[:_MOST_LOOKS]])
+        self._closed = privacy.closed_bits(paths, self._folder)
+        if self._closed:
+            with suppress(OSError):
+                os.chmod(self._folder, os.stat(self._folder).st_mode & ~self._closed)
+
     def begin(self, *, resuming: bool) -> None:
         with reporting("write", self._shown):
             if not resuming:
@@ -116,6 +133,8 @@ class LocalStaging(Staging):
     def commit(self, last: Sequence[str]) -> None:
         with reporting("write", self._shown):
             self._keep_rights()
+            if self._closed:
+                privacy.close(self._new, self._closed)
             self.journal.flush_output()
             self._check_target(self._look(), lambda: folders.contents(self._new).files)
             # After an exchange `new` is the old checkpoint, which no run may take for its own work.
@@ -224,6 +243,10 @@ class LocalStaging(Staging):
                 failure = os_failure(error, "remove this leftover of an earlier write", path)
                 failure.hint = f"Have its owner move it away: it blocks writing {self._shown}."
                 raise failure from error
+
+
+def _private(stamps: Mapping[str, Stamp]) -> list[str]:
+    return [key for key, stamp in stamps.items() if not stamp.rights[0] & stat.S_IROTH]
 
 
 def _resolve(path: str) -> str:
