@@ -60,6 +60,8 @@ def convert(
     dequantize: bool = False,
     set: Rules = (),
     like: Where | None = None,
+    quantize: str | None = None,
+    quantize_like: Where | None = None,
     link: bool = False,
     compress: str | None = None,
     chunk_size: int | str | None = None,
@@ -106,6 +108,8 @@ def convert(
         keep_sharding=keep_sharding,
         config=_rules(config, json.dumps),
         config_from=config_from,
+        quantize=quantize,
+        quantize_like=quantize_like,
         resources=Resources(parse_size(max_memory), jobs, client),
     )
     request = converting.Conversion(

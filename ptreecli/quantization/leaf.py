@@ -14,7 +14,6 @@ from ptreecli.errors import UsageError
 from ptreecli.lazy.elementwise import Loss, slab_limit
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.quantization import grid
 from ptreecli.quantization.scheme import Parts, Scheme
 
 _BYTES_PER_VALUE = 16  # A band is held in a few forms at once.
@@ -40,11 +39,6 @@ class Quantized(ArrayLeaf):
     def encoding(self) -> str:
         """For example `int4[4096, 1024]`."""
         return f"{self.scheme.name}{list(self.shape)}"
-
-    def astype(self, dtype: object) -> ArrayLeaf:
-        if isinstance(dtype, ElementType) and dtype.is_weight:
-            return Quantized(self.scheme, self.parts, self.shape, dtype, self.label)
-        return super().astype(dtype)
 
     @property
     def overhead(self) -> int:
@@ -110,18 +104,16 @@ class _Encoder:
         return part
 
     def _encoded(self, band: Window, scratch: Scratch, *, measure: bool) -> Parts:
-        values = np.empty(windows.extents(band), np.float32)
-        cast_into(self.weight.block(band, scratch), values)
         given = {n: x.block(windows.whole(x.shape), scratch) for n, x in self.given.items()}
+        block = self.weight.block(band, scratch)
         with np.errstate(all="ignore"):
-            if not math.isfinite(norm := grid.squares(values)):
-                hint = "`ptree validate --finite` lists such arrays."
-                raise UsageError("cannot be quantised: it has NaNs or infinities", hint=hint)
-            parts = self.scheme.encode(values, given)
-            if measure:
-                error = grid.squares(self.scheme.decode({**parts, **given}, band), values)
-                before = scratch.errors.get(self.label, (0.0, 0.0))
-                scratch.errors[self.label] = before[0] + error, before[1] + norm
+            parts, error, norm = self.scheme.encode_measured(block, given)
+        if not math.isfinite(norm):
+            hint = "`ptree validate --finite` lists such arrays."
+            raise UsageError(f"cannot quantise {self.label}: it has NaNs or infinities", hint=hint)
+        if measure:
+            before = scratch.errors.get(self.label, (0.0, 0.0))
+            scratch.errors[self.label] = before[0] + error, before[1] + norm
         return parts
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.deferred import Array
+from ptreecli.arrays.casting import cast_into
+from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType
 from ptreecli.arrays.windows import Shape, Window
+from ptreecli.quantization import grid
 
 Parts = Mapping[str, Array]
 Layout = dict[str, tuple[ElementType, Shape]]
@@ -35,6 +38,17 @@ class Scheme(ABC):
         """The parts of a band of finite float32 values, which must stay as they are. `given` has
         the parts that were worked out beforehand, such as a scale for the whole weight."""
         raise NotImplementedError(f"{self.name} is only read")
+
+    def encode_measured(self, block: Array, given: Parts) -> tuple[Parts, float, float]:
+        """`encode` for a band as it is stored, with the sums of its squared errors and squared
+        values. If the last is not finite, the others do not count."""
+        values = np.empty(block.shape, np.float32)
+        cast_into(block, values)
+        if not math.isfinite(norm := grid.squares(values)):
+            return {}, norm, norm
+        parts = self.encode(values, given)
+        decoded = self.decode({**parts, **given}, windows.whole(block.shape))
+        return parts, grid.squares(decoded, values), norm
 
     @abstractmethod
     def decode(self, parts: Parts, band: Window) -> Array:

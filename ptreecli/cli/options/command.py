@@ -16,7 +16,8 @@ _SECTIONS = {
     ),
     "What to read": "--select --drop --subtree --step --carry",
     "Edits, in this order": (
-        "--dequantize --recipe --reverse --rename --cast --slice --pad --set --like"
+        "--dequantize --recipe --reverse --rename --cast --slice --pad --set --like "
+        "--quantize --quantize-like"
     ),
     "A model's config": "--config --config-from",
     "Sharding": "--keep-sharding --mesh --shard",

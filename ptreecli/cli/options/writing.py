@@ -39,6 +39,17 @@ writing_options = bundle(
     ),
     reading_options,
     editing_options,
+    click.option(
+        "--quantize",
+        metavar="SCHEME",
+        help="Round the linear layers to fp8, fp8-block, int8, int4, mxfp4 or nvfp4.",
+    ),
+    click.option(
+        "--quantize-like",
+        type=LOCATION,
+        metavar="CKPT",
+        help="Quantise with this model's scheme, layout and choice of layers.",
+    ),
     click.option("--link", is_flag=True, help="Hard-link chunk files that can be reused."),
     click.option(
         "--compress",

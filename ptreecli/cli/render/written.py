@@ -13,6 +13,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.ops.convert.convert import Converted
 from ptreecli.ops.convert.editing import Edited
 from ptreecli.ops.write.write import Written
+from ptreecli.quantization.cost import Cost
 from ptreecli.tree.paths import listing
 from ptreecli.units import format_size, plural
 
@@ -44,6 +45,19 @@ def print_converted(converted: Converted, seconds: float) -> None:
         _print_plan(what, written, converted.inputs)
     elif not terminal.is_quiet():
         click.echo(terminal.printable(f"wrote {what} in {seconds:.1f} s"))
+    if written.cost and (written.dry_run or not terminal.is_quiet()):
+        _print_cost(written.cost)
+
+
+def _print_cost(cost: Cost) -> None:
+    counts = ", ".join(
+        f"{plural(count, 'weight')} in {name}" for name, count in cost.schemes.items()
+    )
+    click.echo(f"{counts}: {format_size(cost.bytes_before)} -> {format_size(cost.bytes_after)}")
+    if cost.error is not None:
+        click.echo(f"their relative error is {cost.error:.2%}, and at worst")
+    for name, error in cost.worst[:3]:
+        click.echo(terminal.printable(f"{error:8.2%}  {name}"))
 
 
 def _print_edits(edited: Edited, *, dry_run: bool) -> None:

@@ -17,6 +17,7 @@ from ptreecli.formats.companions import CARRIED, Companion
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.writer import WriteOptions, Writer
 from ptreecli.ops.write.target import check_apart, check_space, replaced_files
+from ptreecli.quantization.cost import Cost, cost_of
 from ptreecli.storage.destination import Destination
 from ptreecli.storage.locate import stage
 from ptreecli.storage.store import Location, WriteMode
@@ -81,6 +82,12 @@ class PlannedJob:
         self.left_out = writer.holding(contents, beside).left_out
         self.plan = Plan(self._writer.steps, executor, job.target)
         self.estimate, self._ledger = self.plan.estimate(), Ledger(self.plan, self.staging)
+
+    def cost(self) -> Cost | None:
+        """Of quantising, as far as it has run."""
+        files = {file.data for file in self._job.contents.files.values()}
+        leaves = {part.leaf for _, step in self.plan.steps for part in step.parts}
+        return cost_of(leaves - files, self._ledger.errors)
 
     def check(self) -> None:
         """Raise what `claimed` would, as far as that is known without writing."""

@@ -28,6 +28,8 @@ from ptreecli.ops.write.model_folder import (
     with_files_from,
     without_kept,
 )
+from ptreecli.ops.write.quantizing import quantized_folder
+from ptreecli.quantization.cost import Cost
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
@@ -55,6 +57,15 @@ class Output(NamedTuple):
     config: Sequence[str] = ()  # Edits of the model's config, as KEY=VALUE.
     config_from: Where | None = None
     resources: Resources = Resources()
+    quantize: str | None = None  # The name of a scheme.
+    quantize_like: Where | None = None
+
+    @property
+    def quantizes(self) -> bool:
+        return self.quantize is not None or self.quantize_like is not None
+
+    def format_for(self, name: str) -> str:
+        return output_format(name, self.format, "safetensors" if self.quantizes else "zarr")
 
     def sized(self, chunk_size: int | str | None, max_shard_size: int | str | None) -> Output:
         """With these sizes, which may be typed as in `512MiB`."""
@@ -73,6 +84,7 @@ class Written(NamedTuple):
     dry_run: bool
     left_out: Sequence[LeftOut]
     remarks: Sequence[str]
+    cost: Cost | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -83,7 +95,7 @@ class Written(NamedTuple):
             "bytes": self.bytes,
             "plan": self.estimate._asdict(),
             "left_out": [each._asdict() for each in self.left_out],
-        }
+        } | ({"quantization": self.cost.to_json()} if self.cost else {})
 
 
 def output_format(name: str, asked: str | None, default: str = "zarr") -> str:
@@ -105,15 +117,14 @@ def output_format(name: str, asked: str | None, default: str = "zarr") -> str:
 def write(contents: Contents, path: Where, output: Output) -> Written:
     job = checked_job(contents, path, output)
     done, arrays = run_job(job), job.contents.arrays
-    format = output_format(job.target.name, output.format)
+    format = output.format_for(job.target.name)
     keeping = output.keep_sharding
     remarks = lost_shardings(job.contents, keeping=keeping) if format == "orbax" else []
     if output.link and not done.estimate.linked:
         remarks.append("`link` had no effect: it reuses only local chunk files that ptree wrote")
     amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
-    return Written(
-        str(job.target), format, *amounts, done.estimate, output.dry_run, done.left_out, remarks
-    )
+    noted = done.left_out, remarks, done.cost() if output.quantizes else None
+    return Written(str(job.target), format, *amounts, done.estimate, output.dry_run, *noted)
 
 
 def checked_job(contents: Contents, path: Where, output: Output) -> Job:
@@ -127,7 +138,7 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         tree, tiles = resharded(contents.tree, parse_mesh(output.mesh), rules)
         contents = contents.with_tree(tree)
     executor = output.resources.executor([target, *contents.sources], contents.arrays)
-    format = WRITABLE[output_format(target.name, output.format)]
+    format = WRITABLE[output.format_for(target.name)]
     contents = without_unread(contents)
     options = WriteOptions(
         executor.budget,
@@ -149,12 +160,14 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         contents = refit(
             without_kept(in_place_of(contents, old), old) if old else contents, output.config
         )
-        if suffix:
-            contents = naming_its_weights(contents, suffix, output.max_shard_size)
         check(contents)
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)
+    if output.quantizes and format.name != "gguf":
+        contents = quantized_folder(contents, suffix, output.quantize, output.quantize_like)
+    if suffix:
+        contents = naming_its_weights(contents, suffix, output.max_shard_size)
     if not writer.holds_everything:
         warn_of_encodings(contents)
     replaces = replaced_in(old, contents) if old else {}
