@@ -1,0 +1,182 @@
+"""What a model folder does not say about its tensors, for each `model_type` of transformers.
+
+`scripts/architectures` makes the table by observing tiny models. It has one line for each type, in
+which a name has `#` for a number, and an entry is the words that `_tensor` reads."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+_TABLE = os.path.join(os.path.dirname(__file__), "architectures.jsonl")
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_KINDS = ("linear", "conv1d", "embedding", "conv", "experts")
+_ROLES = ("tokens", "head", "router")
+
+
+class Share(NamedTuple):
+    """One of `of` equal parts along an axis, which is counted from the end."""
+
+    number: int
+    of: int
+    axis: int
+
+
+class Tensor(NamedTuple):
+    """A stored tensor, and the parameter that the loader makes of it.
+
+    To find it in that parameter: take `[expert]`, then `part`, then swap the last two axes if it
+    is `transposed`. With `holds`, the parameter is instead that share of the (swapped) tensor."""
+
+    stored: str
+    loaded: str
+    kind: str | None
+    """Of the parameter: the weight of a `linear` [out, in], `conv1d` [in, out], `embedding` or
+    `conv` module, or the 3-D matrices of all `experts`."""
+    role: str | None
+    """The table of `tokens`, the `head` that gives their logits, or a `router` of experts."""
+    vocabulary_axis: int | None
+    tied_to: str | None
+    """The loaded name whose value it takes if the config ties the embeddings."""
+    stays_float32: tuple[str, ...]
+    """In a model of these dtypes."""
+    is_optional: bool
+    expert: int | None
+    part: Share | None
+    holds: Share | None
+    transposed: bool
+    is_opaque: bool
+    """The loader rearranges it in some other way."""
+
+
+class Architecture:
+    """One model class of one `model_type`."""
+
+    def __init__(self, model_type: str, name: str) -> None:
+        self.model_type, self.name = model_type, name
+        self.row = _row(model_type)
+        self.tasks: Mapping[str, str] = self.row["tasks"]
+        """The class for `base`, `causal_lm`, `sequence_classification` and so on."""
+        self.prefix: str = self.row["classes"][name]["prefix"]
+        """Where a class with a head keeps the base model."""
+        self.entries = _entries(self.row["classes"], name)
+        self._by_loaded: dict[str, str] = {}
+        for stored, entry in self.entries.items():
+            for words in map(str.split, entry.split(";")):
+                own = [word for word in words if word.partition("=")[0] not in _LAYOUT]
+                self._by_loaded[_values(words).get("as", stored)] = " ".join(own)
+
+    def as_class(self, name: str) -> Architecture | None:
+        return _architecture(self.model_type, name) if name in self.row["classes"] else None
+
+    def is_tied(self, config: Mapping[str, Any]) -> bool:
+        return bool(config.get("tie_word_embeddings", self.row["tied"]))
+
+    def read(self, stored: str) -> list[Tensor]:
+        """What the loader makes of this name: mostly one parameter, and none if it is unknown.
+        Like the loader, this also takes loaded names, and names with or without the prefix."""
+        for name in (stored, f"{self.prefix}.{stored}", stored.removeprefix(f"{self.prefix}.")):
+            numbers = _NUMBER.findall(name)
+            for known in (self.entries, self._by_loaded):
+                for count in range(len(numbers), -1, -1):
+                    entry = known.get(_NUMBER.sub("#", name, count) if count else name)
+                    if entry is not None:
+                        return [_tensor(stored, name, each, numbers) for each in entry.split(";")]
+        return []
+
+    def tensor(self, stored: str) -> Tensor | None:
+        return next(iter(self.read(stored)), None)
+
+    def loaded(self, stored: Iterable[str]) -> dict[str, list[Tensor]]:
+        """The stored tensors of each loaded name. Unknown names are left out."""
+        found: dict[str, list[Tensor]] = {}
+        for tensor in (tensor for name in stored for tensor in self.read(name)):
+            found.setdefault(tensor.loaded, []).append(tensor)
+        return found
+
+    def tensors(self) -> list[Tensor]:
+        """All that a model of this class may store, with `#` for the numbers of layers."""
+        pairs = ((name, each) for name, entry in self.entries.items() for each in entry.split(";"))
+        return [_tensor(name, name, entry, []) for name, entry in pairs]
+
+
+_LAYOUT = ("as", "expert", "part", "holds", "transposed", "opaque")
+
+
+def architecture(config: Mapping[str, Any] | None) -> Architecture | None:
+    """The class that the config names, else its type's usual one. None if the table does not have
+    the type, or if the class is the model's own code."""
+    model_type = (config or {}).get("model_type")
+    if not (config and isinstance(model_type, str) and model_type and _row(model_type)):
+        return None
+    classes, named = _row(model_type)["classes"], config.get("architectures")
+    name = str(named[0]) if isinstance(named, list) and named else None
+    if name not in classes and "auto_map" in config:
+        return None
+    return _architecture(model_type, name if name in classes else next(iter(classes)))
+
+
+_architecture = functools.cache(Architecture)
+
+
+@functools.cache
+def _row(model_type: str) -> dict[str, Any]:
+    start = f"[{json.dumps(model_type)},".encode()
+    with open(_TABLE, "rb") as file:
+        return next((json.loads(line)[1] for line in file if line.startswith(start)), {})
+
+
+def _entries(classes: Mapping[str, Any], name: str) -> dict[str, str]:
+    """A class is written as its difference from another, which may lie under a prefix."""
+    other, prefix = classes[name].get("like", (None, ""))
+    entries = _entries(classes, other) if other else {}
+    if prefix:
+        entries = {
+            f"{prefix}.{stored}": re.sub(r"\b(as|tie)=", rf"\1={prefix}.", entry)
+            for stored, entry in entries.items()
+        }
+    merged = {**entries, **dict(_flat(classes[name]["tensors"], ""))}
+    return {stored: entry for stored, entry in merged.items() if entry is not None}
+
+
+def _flat(tree: Mapping[str, Any], above: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{above}{key}.")
+        else:
+            yield (above + key).rstrip("."), value
+
+
+def _values(words: list[str]) -> dict[str, str]:
+    return {key: value for key, _, value in (word.partition("=") for word in words)}
+
+
+def _tensor(stored: str, spelling: str, entry: str, numbers: list[str]) -> Tensor:
+    said = _values(entry.split())
+
+    def filled(name: str) -> str:
+        return functools.reduce(lambda text, n: text.replace("#", n, 1), numbers, name)
+
+    def share(word: str) -> Share | None:
+        return Share(*map(int, said[word].split("/"))) if word in said else None
+
+    halves = ("float16", "bfloat16") if "f32" in said else ("float16",) * ("f32-in-f16" in said)
+    return Tensor(
+        stored=stored,
+        loaded=filled(said.get("as", spelling)),
+        kind=next((kind for kind in _KINDS if kind in said), None),
+        role=next((role for role in _ROLES if role in said), None),
+        vocabulary_axis=int(said["vocab"]) if "vocab" in said else None,
+        tied_to=filled(said["tie"]) if "tie" in said else None,
+        stays_float32=halves,
+        is_optional="optional" in said,
+        expert=int(numbers[-1]) if "expert" in said and numbers else None,
+        part=share("part"),
+        holds=share("holds"),
+        transposed="transposed" in said,
+        is_opaque="opaque" in said,
+    )

@@ -1,0 +1,1 @@
+"""Tiny models of the architectures in transformers: for the architecture table, and the sweep."""
