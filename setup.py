@@ -14,8 +14,16 @@ files = sorted(Path("ptreecli/kernels").glob("*.[ch]"))
 checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
 strict = os.environ.get("PTREE_BUILD") == "strict"
 # A fused multiply-add would round otherwise than numpy does.
-flags = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-flags += ["-fvisibility=hidden", "-Wall", "-Wextra", *["-Werror"] * strict]
+flags = [
+    "-std=gnu11",
+    "-O3",
+    "-g0",
+    "-funroll-loops",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+]
+flags += ["-fopenmp-simd", "-fvisibility=hidden", "-Wall", "-Wextra", *["-Werror"] * strict]
 
 kernels = Extension(
     "ptreecli.kernels._compiled",

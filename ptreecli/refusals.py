@@ -12,6 +12,8 @@ from ptreecli.findings import Finding
 
 CODES = {
     "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
+    "integer-cast": "a cast to a type of whole numbers would change values that are not",
+    "overflow": "a cast or arithmetic would take values out of the range of their type",
     "stale-config": "the config would not describe the weights",
 }
 """What each code means. They are stable across releases."""

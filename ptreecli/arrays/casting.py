@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+from ptreecli import kernels
 from ptreecli.arrays.bits import bits_of
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType, element_type
@@ -42,6 +43,8 @@ def cast_into(source: Array, out: Array) -> int:
     if element == target:
         np.copyto(out, source)
         return 0
+    if element.kind == target.kind == "float" and kernels.run("cast", out, source) is not None:
+        return 0
     if target.kind == "complex":
         if element.kind == "complex":
             return cast_into(source.real, out.real) + cast_into(source.imag, out.imag)
@@ -57,8 +60,13 @@ def cast_into(source: Array, out: Array) -> int:
         return sum(cast(source[block], element, out[block], target) for block in blocks)
 
 
-def count_flushed(source: Array, out: Array) -> int:
-    """How many values were not zero before a cast, and are now."""
+def count_lost(source: Array, out: Array) -> int:
+    """How many values a cast has rounded to zero or, into a type of whole numbers, changed."""
+    element = element_type(source.dtype)
+    if element_type(out.dtype).kind not in ("float", "complex"):
+        if element.kind != "float":
+            return 0
+        return int(np.count_nonzero(_computable(source, element) != out.astype(np.float64)))
     is_half = out.dtype.itemsize == 2 and out.dtype.kind not in "iu"
     if is_half and out.size and bits_of(out).min() > 0 and out.view("i2").min() > -(2**15):
         return 0  # Neither zero is there. Half floats are slow to count, so their bits stand in.

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from ptreecli.engine.steps import Advance
 from ptreecli.engine.tasks import Task
 from ptreecli.errors import UsageError
-from ptreecli.lazy.elementwise import Loss, warn_of_losses
+from ptreecli.lazy.elementwise import Loss, refuse_losses, warn_of_flushes
 from ptreecli.lazy.scratch import block_size
+from ptreecli.lazy.team import Team
 from ptreecli.storage.parallel import REMOTE_REQUESTS
 from ptreecli.units import MiB
 
@@ -76,12 +78,13 @@ class Executor:
             finished = self._completed(tasks, spill_folder, advance)
             try:
                 for index, (result, lost) in finished:
+                    refuse_losses(lost)  # Before the task counts as done, in a journal too.
                     losses.update(lost)
                     results[index] = result
                     on_done(index, result)
             finally:
                 finished.close()
-        warn_of_losses(losses)
+        warn_of_flushes(losses)
         return results
 
     def _completed(
@@ -100,25 +103,40 @@ class Executor:
         def cost(index: int) -> int:
             return self.allowance + tasks[index].overhead
 
+        members = Counter(task.team for task in tasks if task.team is not None)
+        teams = {number: Team(spill_folder) for number in members}
+
+        def turn(index: int) -> tuple[float, int, int]:
+            _, size, _, team = tasks[index]
+            return (size, 0, -index) if team is None else (math.inf, -team, -index)
+
         # Taken from the end, largest first, so that no thread is left with a long task at last.
-        waiting = sorted(range(len(tasks)), key=lambda index: (tasks[index].size, -index))
+        waiting = sorted(range(len(tasks)), key=turn)
         running: dict[Future[Any], int] = {}
 
         def fill() -> None:
             while waiting and len(running) < self.jobs:
                 if running and cost(waiting[-1]) + sum(map(cost, running.values())) > self.budget:
                     return
-                index = waiting.pop()
-                running[
-                    pool.submit(tasks[index].perform, self.allowance, spill_folder, advance)
-                ] = index
+                task = tasks[index := waiting.pop()]
+                team = None if task.team is None else teams[task.team]
+                future = pool.submit(task.perform, self.allowance, spill_folder, advance, team)
+                running[future] = index
 
-        with ThreadPoolExecutor(self.jobs, "ptree") as pool:
+        with ExitStack() as stack:
+            for team in teams.values():
+                stack.callback(team.close)
+            pool = stack.enter_context(ThreadPoolExecutor(self.jobs, "ptree"))
             try:
                 fill()
                 while running:
                     done = wait(running, return_when=FIRST_COMPLETED).done
                     indices = {future: running.pop(future) for future in done}
+                    for number in [tasks[index].team for index in indices.values()]:
+                        if number is not None:
+                            members[number] -= 1
+                            if not members[number]:
+                                teams.pop(number).close()
                     if not any(future.exception() for future in done):
                         fill()  # First, so that no thread waits while the results are noted.
                     # What has succeeded is handed on before a failure ends the job.

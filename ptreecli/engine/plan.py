@@ -49,7 +49,9 @@ class Plan:
             Piece(size, step.pins(executor.block), session, bool(session.batch))
             for size, (session, step) in zip(self.sizes, steps, strict=True)
         ]
-        self._groups = group(pieces, remote=executor.remote)
+        self._groups, self._teams = group(
+            pieces, remote=executor.remote, is_local=executor.is_local
+        )
         late = {n for n, (_, s) in enumerate(steps) if s.parts and s.parts[0].leaf.is_byproduct}
         for indices in self._groups if late else ():
             indices.sort(key=late.__contains__)
@@ -62,7 +64,8 @@ class Plan:
     def task(self, indices: Sequence[int], output: Destination) -> Task:
         session = self.steps[indices[0]][0]
         steps = [self.steps[index][1] for index in indices]
-        return Task(functools.partial(_run_steps, session, steps, output), *self._needs(indices))
+        run = functools.partial(_run_steps, session, steps, output)
+        return Task(run, *self._needs(indices), self._teams.get(indices[0]))
 
     def estimate(self) -> Estimate:
         moved = dict.fromkeys(("copy", "encode", "link"), 0)

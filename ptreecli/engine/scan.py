@@ -41,12 +41,13 @@ def scan(
     `visit_rows(parts, scratch)`, if given, takes small arrays of one type and shape all at once.
     """
     pieces = [Piece(part.size, part.leaf.pins(part.window, executor.block)) for part in parts]
-    groups = group(pieces, remote=executor.remote)
+    groups, teams = group(pieces, remote=executor.remote, is_local=executor.is_local)
     tasks = [
         Task(
             functools.partial(_visit_all, [parts[place] for place in places], visit, visit_rows),
             sum([pieces[place].size for place in places]),
             max([parts[place].leaf.overhead for place in places]),
+            teams.get(places[0]),
         )
         for places in groups
     ]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ptreecli.engine.steps import Advance
 from ptreecli.lazy.elementwise import Loss
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.lazy.team import Shared, Team
 from ptreecli.units import MiB
 
 TASK_BYTES = 16 * MiB
@@ -24,14 +25,18 @@ class Performed(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`run` can be pickled, and run twice. It needs `overhead` bytes beyond its scratch."""
+    """`run` can be pickled, and run twice. It needs `overhead` bytes beyond its scratch. The
+    tasks of one `team` run together, and share what they work out."""
 
     run: Callable[[Scratch, Advance], Any]
     size: int
     overhead: int = 0
+    team: int | None = None
 
-    def perform(self, allowance: int, spill_folder: str | None, advance: Advance) -> Performed:
-        with Scratch(allowance, spill_folder) as scratch:
+    def perform(
+        self, allowance: int, spill_folder: str | None, advance: Advance, team: Team | None = None
+    ) -> Performed:
+        with Scratch(allowance, spill_folder, team) as scratch:
             return Performed(self.run(scratch, advance), scratch.losses)
 
 
@@ -44,11 +49,29 @@ class Piece(NamedTuple):
     is_batched: bool = False
 
 
-def group(pieces: Sequence[Piece], *, remote: bool = False) -> list[list[int]]:
-    """The indices of the pieces of each task, in order.
+def group(
+    pieces: Sequence[Piece], *, remote: bool, is_local: bool
+) -> tuple[list[list[int]], dict[int, int]]:
+    """The indices of the pieces of each task, in order, and the team of each piece that has one."""
+    groups, teams = [], dict[int, int]()
+    for indices in _group(pieces, remote):
+        split = []
+        if is_local and len(indices) > 1 and sum(pieces[n].size for n in indices) > TASK_BYTES:
+            bound = [
+                [pin for pin in pieces[n].pins if not isinstance(pin, Shared)] for n in indices
+            ]
+            loose = [pieces[n]._replace(pins=pins) for n, pins in zip(indices, bound, strict=True)]
+            split = _group(loose, remote)
+        if len(split) > 1:
+            groups += [[indices[n] for n in each] for each in split]
+            teams.update(dict.fromkeys(indices, indices[0]))
+        else:
+            groups.append(indices)
+    return groups, teams
 
-    Pieces that share a pin stay together, whatever their size; the rest fill tasks of a handy size.
-    """
+
+def _group(pieces: Sequence[Piece], remote: bool) -> list[list[int]]:
+    """Pieces with a common pin stay together, whatever their size; others fill handy tasks."""
     leaders = list(range(len(pieces)))
 
     def leader(index: int) -> int:

@@ -1,8 +1,8 @@
 """Hot loops in C, which run without the GIL. `kernels.h` says how to write one.
 
-Each stands in for a Python function marked `@kernel`. That one is the reference: it serves other
-dtypes and layouts, and installs that had no compiler. The two give the same bits for arrays, but
-for the sign and payload of a NaN; sums may differ by their order.
+Each stands in for Python code, such as a function marked `@kernel`. That is the reference: it
+serves other dtypes and layouts, and installs that had no compiler. The two give the same bits for
+arrays, but for the sign and payload of a NaN; sums may differ by their order.
 """
 
 from __future__ import annotations
@@ -43,16 +43,20 @@ def use(choice: str) -> None:
     in_use = choice
 
 
+def run(name: str, *arguments: Any) -> int | None:
+    """What a C function returns. None means that the caller must do the work."""
+    result = NotImplemented if in_use == "numpy" else getattr(_compiled, name)(*arguments)
+    return None if result is NotImplemented else result
+
+
 def kernel(reference: _Function) -> _Function:
     """Calls the C function of the same name where it can. Arguments go by position."""
-    if _compiled is None:
-        return reference
-    compiled = getattr(_compiled, reference.__name__.lstrip("_"))
+    name = reference.__name__.lstrip("_")
 
     @functools.wraps(reference)
     def call(*arguments: Any) -> int:
-        result = NotImplemented if in_use == "numpy" else compiled(*arguments)
-        return reference(*arguments) if result is NotImplemented else result
+        result = run(name, *arguments)
+        return reference(*arguments) if result is None else result
 
     return cast(_Function, call)
 

@@ -20,7 +20,7 @@
  *     F, O   a contiguous array of bfloat16, float16 or float32, to read or to write
  *     i, f   an int (its low 64 bits), a float
  *     *      the letter before it stands for all further arguments
- * Python's function is called instead if an array is of another kind.
+ * Python's function is called instead if an array is of another kind, or the result is DECLINED.
  */
 #pragma once
 
@@ -33,6 +33,16 @@
 #define INLINE static inline __attribute__((always_inline))
 #define FOR(i, n) for (size_t i = 0; i < (size_t)(n); i++)
 #define REQUIRE(condition) do { if (!(condition)) return -1; } while (0) /* A ValueError. */
+
+enum { DECLINED = -2 };
+#undef MAX
+#undef MIN
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* Lets the compiler reorder the sums, minima and maxima of the next loop, which are named. */
+#define PRAGMA(text) _Pragma(#text)
+#define REDUCING(...) PRAGMA(omp simd __VA_ARGS__)
 
 /* Floats are widened a tile at a time, which stays in the fastest cache. */
 enum { TILE = 512 };
@@ -83,6 +93,10 @@ extern Kernel *kernels;
 INLINE uint32_t bits_of(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
 INLINE float from_bits(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 
+/* Sizes sort as these bits do, with infinity and then the NaNs last. */
+INLINE int32_t size_bits(float value) { return bits_of(value) & 0x7FFFFFFF; }
+enum { INFINITE = 0x7F800000 };
+
 /* Not `condition ? a : b`, from which compilers make branches that they do not vectorise. */
 INLINE uint32_t choose(bool condition, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)condition); }
 
@@ -112,3 +126,24 @@ INLINE uint16_t to_f16(float value) {
 /* The elements `at` to `at + n` of an F or O argument, to and from a tile. */
 void widen(const Arg *array, size_t at, size_t n, float *restrict tile);
 void narrow(const float *restrict tile, const Arg *array, size_t at, size_t n);
+
+/* False if a value does not stay finite. That is rare, and left to numpy, which finds out why. */
+bool narrow_finite(const float *restrict tile, const Arg *array, size_t at, size_t n);
+
+/* Runs a statement for `i` up to `n`, with the element `at + i` as `x`. The usual type needs no tile. */
+#define FOR_VALUES(i, x, array, at, n, ...)                                                       \
+    do {                                                                                          \
+        if ((array)->type == BF16) {                                                              \
+            const any_u16 *restrict halves = (any_u16 *)(array)->data + (at);                     \
+            FOR(i, n) { float x = from_bf16(halves[i]); __VA_ARGS__; }                            \
+        } else {                                                                                  \
+            float widened[TILE];                                                                  \
+            widen(array, at, n, widened);                                                         \
+            FOR(i, n) { float x = widened[i]; __VA_ARGS__; }                                      \
+        }                                                                                         \
+    } while (0)
+
+INLINE bool same_counts(const Arg *arrays, size_t many, size_t count) {
+    FOR(k, many) if (arrays[k].count != count) return false;
+    return true;
+}

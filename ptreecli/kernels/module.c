@@ -66,7 +66,7 @@ static PyObject *call(PyObject *capsule, PyObject *const *values, Py_ssize_t giv
         if (thread) PyEval_RestoreThread(thread);
     }
     FOR(i, taken) PyBuffer_Release(&views[i]);
-    if (!fits) Py_RETURN_NOTIMPLEMENTED;
+    if (!fits || result == DECLINED) Py_RETURN_NOTIMPLEMENTED;
     if (result < 0) return PyErr_Format(PyExc_ValueError, "%s: the arguments do not fit each other", kernel->name);
     return PyLong_FromLongLong(result);
 }

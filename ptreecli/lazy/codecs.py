@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from ptreecli import kernels
 from ptreecli.errors import FETCH_AGAIN, DamageError, PtreeError
 from ptreecli.limits import MAX_WHOLE_CHUNK_BYTES, MAX_ZSTD_WINDOW, check_limit
 from ptreecli.storage.store import Reader, Span
@@ -134,6 +135,8 @@ class Chunk(NamedTuple):
 
 
 def crc32c(data: bytes | memoryview, running: int = 0) -> int:
+    if (checksum := kernels.run("crc32c", data, running)) is not None:
+        return checksum
     import google_crc32c
 
     return int(google_crc32c.extend(running, data))

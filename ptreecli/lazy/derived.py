@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeAlias
 
@@ -11,22 +12,27 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import BY_TAG, ElementType
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.lazy.elementwise import slab_limit
-from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.leaf import ArrayLeaf, fused_limit
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.lazy.team import Shared, Spread
 
-Sweep: TypeAlias = Callable[[], Iterator[tuple[Window, Iterator[Array]]]]
-"""Each call is one pass over some arrays: slab after slab, with the block of each array."""
+Visit: TypeAlias = Callable[[Array, Window, Iterator[Array]], object]
+Sweep: TypeAlias = Callable[[Array, Visit], Array]
+"""`sweep(zeros, visit)` is one pass over some arrays, and returns a sum. For each slab,
+`visit(total, slab, blocks)` adds to a total that began as `zeros`, on any thread."""
+
+_BLOCKS_IN_A_PORTION = 8
 
 
 class Statistic(Protocol):
-    """A named tuple, like a formula."""
+    """A named tuple, like a formula. If it `is_fused`, it has a kernel, and takes larger slabs."""
 
     def __call__(self, sweep: Sweep, shape: Shape) -> Array: ...
 
 
 class StatisticArray(ArrayLeaf):
-    """A few doubles that depend on all the elements of `inputs`, such as norms. One task works
-    them out, once, and reads everything that needs them."""
+    """A few doubles that depend on all the elements of `inputs`, such as norms. They are
+    worked out once, by all the threads that need them."""
 
     def __init__(self, statistic: Statistic, inputs: Sequence[ArrayLeaf], shape: Shape) -> None:
         super().__init__(BY_TAG["f64"], shape)
@@ -37,21 +43,37 @@ class StatisticArray(ArrayLeaf):
         return self.nbytes + sum(leaf.overhead for leaf in self.inputs)
 
     def pins(self, window: Window, block: int) -> Iterable[Hashable]:
-        return [self]
+        in_order = any(not isinstance(pin, Shared) for pin in super().pins(window, block))
+        return [self if in_order else Shared(self)]
 
     def fingerprint(self) -> object:
         return repr(self._statistic)
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
-        def sweep() -> Iterator[tuple[Window, Iterator[Array]]]:
-            first = self.inputs[0]
-            for slab in first.regions(slab_limit(scratch.block) * first.element.size):
-                yield slab, (leaf.operand(slab, scratch) for leaf in self.inputs)
+        values = scratch.team.once(self, functools.partial(self._compute, scratch.block), scratch)
+        out[...] = values[windows.selector(window)]
 
-        if self not in scratch.kept:
-            with np.errstate(all="ignore"):
-                scratch.kept[self] = np.reshape(self._statistic(sweep, self.shape), self.shape)
-        out[...] = scratch.kept[self][windows.selector(window)]
+    def _compute(self, block: int, spread: Spread) -> Array:
+        first, count = self.inputs[0], slab_limit(block)
+        if getattr(self._statistic, "is_fused", False):
+            count = fused_limit(block, self.inputs) or count
+        slabs = [*first.regions(count * first.element.size)]
+        step = max(_BLOCKS_IN_A_PORTION * block // (count * first.element.size), 1)
+        portions = [slabs[at : at + step] for at in range(0, len(slabs), step)]
+
+        def sweep(zeros: Array, visit: Visit) -> Array:
+            def add_up(portion: list[Window], scratch: Scratch) -> Array:
+                total = zeros.copy()
+                with np.errstate(all="ignore"):
+                    for slab in portion:
+                        visit(total, slab, (leaf.operand(slab, scratch) for leaf in self.inputs))
+                return total
+
+            # In order, so that the sum does not depend on which thread was quicker.
+            return functools.reduce(np.add, spread(add_up, portions)) if portions else zeros
+
+        with np.errstate(all="ignore"):
+            return np.reshape(self._statistic(sweep, self.shape), self.shape)
 
 
 class ProductArray(ArrayLeaf):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
+from ptreecli import kernels
 from ptreecli.arrays.deferred import Array
+from ptreecli.arrays.dtypes import BY_NAME
 from ptreecli.arrays.windows import Window
 from ptreecli.errors import warn
+from ptreecli.refusals import refuse
 from ptreecli.units import plural
-
-_NAMED = 3
 
 
 def slab_limit(block: int) -> int:
@@ -20,7 +21,11 @@ def slab_limit(block: int) -> int:
 
 
 class Formula(Protocol):
-    """A named tuple, so that its fields tell it from any other."""
+    """A named tuple, so that its fields tell it from any other.
+
+    It may also have a kernel, `fused(blocks, window, out)`, which computes and rounds in one go.
+    That returns how many values a cast flushed to zero, or None if it leaves the work to numpy.
+    """
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         """The values in `window`, not yet rounded. Each input's block is read when it is taken,
@@ -33,31 +38,37 @@ class Identity(NamedTuple):
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         return next(blocks)
 
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        return kernels.run("cast", out, *blocks)
+
 
 class Loss(NamedTuple):
-    """A way in which values of the array `label` did not fit `dtype`."""
+    """A way in which values of the array `label`, of `size` elements, did not fit `dtype`."""
 
-    overflowed: bool  # Or else they became zero.
+    overflowed: bool  # Or else floats became zero, or lost their fractions to an integer type.
     dtype: str
     label: str
+    size: int = 0
 
 
-def warn_of_losses(counts: Mapping[Loss, int]) -> None:
-    flushed: dict[str, dict[str, int]] = {}
-    messages = []
-    for (overflowed, dtype, label), count in sorted(counts.items()):
+def refuse_losses(losses: Iterable[Loss]) -> None:
+    for overflowed, dtype, label, _ in sorted(losses, reverse=True):
         if overflowed:
-            messages.append(
-                f"{label}: finite values overflow in the cast to {dtype} ({count:,} of them)"
-            )
-        else:
-            flushed.setdefault(dtype, {})[label] = count
-    for dtype, arrays in flushed.items():
-        worst = sorted(arrays, key=arrays.__getitem__, reverse=True)
-        where = ", ".join(f"{arrays[label]:,} in {label}" for label in worst[:_NAMED])
-        if len(worst) > _NAMED:
-            where += f", and more in {plural(len(worst) - _NAMED, 'other array')}"
-        total = plural(sum(arrays.values()), "value")
-        messages.append(f"the cast to {dtype} flushed {total} to zero: {where}")
-    for message in messages:
-        warn(message)
+            hint = "Choose a type with more range, such as bf16 or f32, with `cast`."
+            refuse("overflow", f"{label}: some values are out of the range of {dtype}", hint=hint)
+        elif BY_NAME[dtype].kind not in ("float", "complex"):
+            message = f"{label}: the cast to {dtype} would change values that it cannot hold"
+            hint = "Cast weights to a floating type such as bf16, or scale them with `quantize`."
+            refuse("integer-cast", message, hint=hint)
+
+
+def warn_of_flushes(counts: Mapping[Loss, int]) -> None:
+    """Any cast rounds a few values to zero. Only where most of an array goes is that a surprise."""
+    gone = sorted(
+        loss
+        for loss, count in counts.items()
+        if not loss.overflowed and BY_NAME[loss.dtype].kind == "float" and 2 * count > loss.size
+    )
+    if gone:
+        others = f" and of {plural(len(gone) - 1, 'other array')}" if gone[1:] else ""
+        warn(f"{gone[0].dtype} rounds most values of {gone[0].label}{others} to zero")

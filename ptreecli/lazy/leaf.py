@@ -8,8 +8,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from ptreecli import kernels
 from ptreecli.arrays import windows
-from ptreecli.arrays.casting import cast_into, check_cast, count_flushed
+from ptreecli.arrays.casting import cast_into, check_cast, count_lost
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType, element_type
 from ptreecli.arrays.facts import NO_FACTS, Facts, Kept
@@ -17,11 +18,20 @@ from ptreecli.arrays.shaped import Shaped
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.findings import Finding
 from ptreecli.lazy.codecs import Chunk
-from ptreecli.lazy.elementwise import Formula, Identity, Loss, slab_limit, warn_of_losses
+from ptreecli.lazy.elementwise import (
+    Formula,
+    Identity,
+    Loss,
+    refuse_losses,
+    slab_limit,
+    warn_of_flushes,
+)
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import leaves
+
+_KERNEL_TYPES = ("bf16", "f16", "f32")
 
 
 class ArrayLeaf(Shaped):
@@ -173,6 +183,11 @@ class ArrayLeaf(Shaped):
         """Like `block`, to compute with: a result of arithmetic is not rounded."""
         return self.block(window, scratch)
 
+    @property
+    def operand_size(self) -> int | None:
+        """The bytes of an element of `operand`, if it suits a kernel and is not numpy's work."""
+        return self.element.size if self.element.tag in _KERNEL_TYPES else None
+
     def read(self, window: Window | None = None) -> Array:
         """A new numpy array that holds one `(start, stop)` range per axis, or everything."""
         window = windows.whole(self.shape) if window is None else window
@@ -183,7 +198,8 @@ class ArrayLeaf(Shaped):
         if out.size:
             with Scratch() as scratch:
                 self.fill(window, out, scratch)
-            warn_of_losses(scratch.losses)
+            refuse_losses(scratch.losses)
+            warn_of_flushes(scratch.losses)
         return out
 
     def scalar_bytes(self) -> bytes:
@@ -210,7 +226,7 @@ class ArrayLeaf(Shaped):
 
 class ElementwiseArray(ArrayLeaf):
     """A formula of its inputs, which broadcast, rounded once to `element`. The shape, role and
-    facts are those of `like`. `label` names it in warnings. It is in this file because any
+    facts are those of `like`. `label` names it in messages. It is in this file because any
     leaf's `astype` makes one."""
 
     def __init__(
@@ -237,32 +253,81 @@ class ElementwiseArray(ArrayLeaf):
     def pins(self, window: Window, block: int) -> Iterable[Hashable]:
         return [pin for leaf in self.inputs for pin in leaf.pins(self._needed(window, leaf), block)]
 
+    @property
+    def operand_size(self) -> int | None:
+        if isinstance(self.formula, Identity):
+            return super().operand_size
+        is_single = getattr(self.formula, "dtype", None) == "float32"
+        return 4 if is_single and self._fused_limit(1) else None
+
     def operand(self, window: Window, scratch: Scratch) -> Array:
-        is_cast = isinstance(self.formula, Identity)  # That rounding was asked for.
-        return self.block(window, scratch) if is_cast else self._exact(window, scratch)
+        if isinstance(self.formula, Identity):  # That rounding was asked for.
+            return self.block(window, scratch)
+        if not self.operand_size:
+            return self._exact(window, self._operands(window, scratch), scratch)
+        self.fill(window, out := np.empty(windows.extents(window), np.float32), scratch)
+        return out
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
-        is_cast = isinstance(self.formula, Identity)
         # A formula may hold a block of each input.
-        for slab in windows.slabs(
-            window, slab_limit(scratch.block * 8 // max(len(self.inputs), 8))
-        ):
-            exact, part = (
-                self._exact(slab, scratch),
-                out if slab is window else out[windows.selector(slab, window)],
-            )
-            if lost := cast_into(exact, part):
-                scratch.losses[Loss(True, self.element.name, self._label)] += lost
-            if is_cast and (lost := count_flushed(exact, part)):
-                scratch.losses[Loss(False, self.element.name, self._label)] += lost
+        small = slab_limit(scratch.block * 8 // max(len(self.inputs), 8))
+        large = element_type(out.dtype).tag in _KERNEL_TYPES and self._fused_limit(scratch.block)
+        for slab in windows.slabs(window, large or small):
+            part = out if slab is window else out[windows.selector(slab, window)]
+            if not large:
+                self._round(slab, self._operands(slab, scratch), part, scratch)
+                continue
+            blocks = [*self._operands(slab, scratch)]
+            into = part if part.flags.c_contiguous else np.empty(part.shape, part.dtype)
+            if (flushed := self.formula.fused(blocks, slab, into)) is not None:  # type: ignore[attr-defined]
+                self._note(False, flushed, scratch)
+                if into is not part:
+                    part[...] = into
+                continue
+            for piece in windows.slabs(slab, small):
+                at = windows.selector(piece, slab)
+                cut = ((x[at] if x.ndim == self.ndim else x).copy() for x in blocks)
+                self._round(piece, cut, part[at], scratch)
+
+    def _fused_limit(self, block: int) -> int | None:
+        """Of the inputs, only a few factors with an axis of their own may have another shape."""
+        arrays = [leaf for leaf in self.inputs if leaf.ndim <= self.ndim]
+        fits = hasattr(self.formula, "fused") and all(x.shape == self.shape for x in arrays)
+        return fused_limit(block, arrays) if fits else None
 
     def _needed(self, window: Window, leaf: ArrayLeaf) -> Window:
         return window if leaf.shape == self.shape else windows.broadcast(window, leaf.shape)
 
-    def _exact(self, slab: Window, scratch: Scratch) -> Array:
-        blocks = (leaf.operand(self._needed(slab, leaf), scratch) for leaf in self.inputs)
-        with np.errstate(all="ignore"):
-            return np.asarray(self.formula(blocks, slab))
+    def _operands(self, slab: Window, scratch: Scratch) -> Iterator[Array]:
+        return (leaf.operand(self._needed(slab, leaf), scratch) for leaf in self.inputs)
+
+    def _exact(self, slab: Window, blocks: Iterator[Array], scratch: Scratch) -> Array:
+        overflows = []
+        with np.errstate(all="ignore", over="call", call=lambda *_: overflows.append(True)):
+            exact = np.asarray(self.formula(blocks, slab))
+        if overflows:
+            self._note(True, exact.size - int(np.count_nonzero(np.isfinite(exact))), scratch)
+        return exact
+
+    def _round(self, slab: Window, blocks: Iterator[Array], out: Array, scratch: Scratch) -> None:
+        exact = self._exact(slab, blocks, scratch)
+        overflowed = cast_into(exact, out)
+        self._note(True, overflowed, scratch)
+        if isinstance(self.formula, Identity) and not overflowed:
+            self._note(False, count_lost(exact, out), scratch)
+
+    def _note(self, overflowed: bool, count: int, scratch: Scratch) -> None:
+        if count:
+            scratch.losses[Loss(overflowed, self.element.name, self._label, self.size)] += count
+
+
+def fused_limit(block: int, inputs: Sequence[ArrayLeaf]) -> int | None:
+    """How many elements of each input to hand to a kernel at a time, if one can take them. Kernels
+    need no temporaries, and the fewer the calls, the less the GIL is held."""
+    sizes = [leaf.operand_size or 0 for leaf in inputs]
+    if kernels.in_use == "numpy" or not all(sizes):
+        return None
+    return max(3 * block // max(sum(sizes), 6), 1)
 
 
 def cast(leaf: ArrayLeaf, element: ElementType, label: str | None = None) -> ArrayLeaf:

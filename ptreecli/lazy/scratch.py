@@ -1,18 +1,17 @@
-"""One task's working memory: open files, half-read chunks, and a spill file for what won't fit."""
+"""One task's working memory: open files, and half-read chunks."""
 
 from __future__ import annotations
 
 import functools
-import os
 import resource
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import closing
-from typing import IO, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from ptreecli.errors import reporting
 from ptreecli.lazy.codecs import Chunk, Decoder
 from ptreecli.lazy.elementwise import Loss
+from ptreecli.lazy.team import Spill, Team
 from ptreecli.storage.store import InMemory, Reader, Source
 from ptreecli.units import MiB
 
@@ -40,17 +39,18 @@ class Scratch:
     was read: the checksum of a half-read chunk is verified only then.
     """
 
-    def __init__(self, allowance: int = 64 * MiB, spill_folder: str | None = None) -> None:
+    def __init__(
+        self, allowance: int = 64 * MiB, spill_folder: str | None = None, team: Team | None = None
+    ) -> None:
         self.allowance, self.block = allowance, block_size(allowance)
-        self._spill = _SpillFile(spill_folder)
+        self.team, self._is_alone = team or Team(spill_folder), team is None
         self._readers, self._stream_readers = _OpenFiles(_OPEN_FILES), _OpenFiles(_most_streams())
         self._held: OrderedDict[Chunk, InMemory | _Stream] = OrderedDict()
         self._costs: dict[Chunk, int] = {}  # Of those that are held.
         self._held_bytes = 0
         self._let_go: set[Chunk] = set()
-        self._spilled: dict[object, Reader] = {}
+        self._spilled: dict[Chunk, Spill] = {}
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
-        self._seen: set[object] = set()
         self.kept: dict[Hashable, Any] = {}
         """What leaves have worked out once, within their `overhead`, and need for every window."""
         self.losses: Counter[Loss] = Counter()
@@ -70,7 +70,8 @@ class Scratch:
         finally:
             self.abandon()
             self._readers.close_all()
-            self._spill.close()
+            if self._is_alone:
+                self.team.close()
 
     def settle(self) -> None:
         """Verify and let go of all half-read chunks."""
@@ -106,18 +107,6 @@ class Scratch:
         value: T = self._remembered[key]
         return value
 
-    def is_new(self, key: object) -> bool:
-        """True the first time that `key` is given."""
-        new = key not in self._seen
-        self._seen.add(key)
-        return new
-
-    def spilled(self, key: object, pieces: Callable[[], Iterable[memoryview]]) -> Reader:
-        """The joined `pieces` on disk, written when `key` is first asked for."""
-        if key not in self._spilled:
-            self._spilled[key] = self._spill.append(pieces())
-        return self._spilled[key]
-
     def decode_whole(self, chunk: Chunk, buffer: memoryview) -> None:
         decoder = Decoder(chunk, self.reader(chunk.span.source))
         decoder.read_into(0, buffer)
@@ -137,7 +126,7 @@ class Scratch:
             self.release(chunk)
             held = None
         if held is None and chunk in self._let_go:
-            self.spilled(chunk, lambda: self._pieces(chunk)).read_into(offset, buffer)
+            (self._spilled.get(chunk) or self._spill(chunk)).read_into(offset, buffer)
             return
         (held or self._hold(chunk)).read_into(offset, buffer)
         self._held.move_to_end(chunk)
@@ -170,14 +159,16 @@ class Scratch:
         self._held_bytes += cost
         return held
 
-    def _pieces(self, chunk: Chunk) -> Iterator[memoryview]:
+    def _spill(self, chunk: Chunk) -> Spill:
+        spill = self.team.spill(chunk.size)
         buffer = memoryview(bytearray(min(self.block, chunk.size)))
         with closing(_Stream(chunk, self._stream_readers)) as stream:
             for offset in range(0, chunk.size, len(buffer)):
                 piece = buffer[: chunk.size - offset]
                 stream.read_into(offset, piece)
-                yield piece
+                spill.write(offset, piece)
             stream.decoder.finish()
+        return self._spilled.setdefault(chunk, spill)
 
 
 def _most_streams() -> int:
@@ -229,42 +220,3 @@ class _Stream:
         file = _StreamFile(chunk, files)
         self.decoder = Decoder(chunk, file)
         self.read_into, self.close = self.decoder.read_into, file.close
-
-
-class _SpillFile:
-    """Nameless temporary files. There is one, unless making a region's pieces spills in turn."""
-
-    def __init__(self, folder: str | None) -> None:
-        self._folder = folder
-        self._idle: list[IO[bytes]] = []
-
-    def append(self, pieces: Iterable[memoryview]) -> Reader:
-        import tempfile
-
-        with reporting("write a temporary file", self._folder or tempfile.gettempdir()):
-            file = self._idle.pop() if self._idle else tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            try:
-                start = file.tell()
-                file.writelines(pieces)
-                file.flush()
-            finally:
-                self._idle.append(file)
-        return _SpilledRegion(file.fileno(), start)
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
-
-
-class _SpilledRegion:
-    def __init__(self, descriptor: int, start: int) -> None:
-        self._descriptor, self._start = descriptor, start
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        while len(buffer):
-            count = os.preadv(self._descriptor, [buffer], self._start + offset)
-            assert count, "read past the end of a spilled region"
-            buffer, offset = buffer[count:], offset + count
-
-    def close(self) -> None:
-        pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from ptreecli.arrays import windows
@@ -15,8 +15,8 @@ from ptreecli.arrays.windows import Shape, Window, c_strides
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.raw import gather
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.lazy.team import Shared, Spill, Spread
 from ptreecli.lazy.views import boxes
-from ptreecli.storage.store import Reader
 from ptreecli.units import KiB
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class TransposedArray(ArrayLeaf):
         matrices = self._matrices(inner)
         if inner == matrices or self._is_small(block):
             return source.pins(inner, block)
-        own = [(self, index) for index in windows.cells(inner, self._matrix)]
+        own = [Shared((self, index)) for index in windows.cells(inner, self._matrix)]
         return [*own, *source.pins(matrices, block)]
 
     def fingerprint(self) -> object:
@@ -56,16 +56,16 @@ class TransposedArray(ArrayLeaf):
         inner, key = self._inner(window), self._key or self
         # A sweep asks for about a block at a time. Anything else may well be the only read.
         sweeping = scratch.block // 4 <= out.nbytes <= scratch.block
-        if self._is_cheap(inner, scratch.block) or (scratch.is_new(key) and not sweeping):
+        if self._is_cheap(inner, scratch.block) or (scratch.team.is_new(key) and not sweeping):
             self._fill_directly(inner, out, scratch)
             return
         for index in windows.cells(inner, self._matrix):
             matrix = windows.cell_window(index, self._matrix)
-            tiles = functools.partial(self._transposed_tiles, matrix, scratch)
+            spill = functools.partial(self._spill, matrix, scratch)
             part = self._outer(matrix[: self._leading] + inner[self._leading :])
             within = windows.relative(part, self._outer(matrix))
             target = out[windows.selector(part, window)]
-            self._gather(scratch.spilled((key, index), tiles), within, target, scratch)
+            self._gather(scratch.team.once((key, index), spill, scratch), within, target, scratch)
 
     @property
     def _matrix(self) -> Shape:
@@ -111,17 +111,22 @@ class TransposedArray(ArrayLeaf):
         grid = windows.grid_shape(self._matrix, windows.slab_shape(self._matrix, most))
         return windows.grid_shape(self._matrix, grid)
 
-    def _transposed_tiles(self, matrix: Window, scratch: Scratch) -> Iterator[memoryview]:
-        """In the source's order, and all of one size: those at the edge are padded."""
+    def _spill(self, matrix: Window, scratch: Scratch, spread: Spread) -> Spill:
+        """Transposed tiles in the source's order, all of one size: those at the edge are padded."""
         cell = self._tile(scratch)
-        buffer = np.zeros(self._outer(cell), self.dtype)
-        for index in windows.cells(matrix, cell):
-            tile = windows.cell_window(index, cell, self.inputs[0].shape)
-            window = self._outer(tile)
-            self._fill_directly(tile, buffer[windows.selector(window, window)], scratch)
-            yield bytes_of(buffer)
+        indices, size = [*windows.cells(matrix, cell)], math.prod(cell) * self.element.size
+        spill = scratch.team.spill(len(indices) * size)
 
-    def _gather(self, spilled: Reader, window: Window, out: Array, scratch: Scratch) -> None:
+        def write(number: int, scratch: Scratch) -> None:
+            tile = windows.cell_window(indices[number], cell, self.inputs[0].shape)
+            buffer, window = np.zeros(self._outer(cell), self.dtype), self._outer(tile)
+            self._fill_directly(tile, buffer[windows.selector(window, window)], scratch)
+            spill.write(number * size, bytes_of(buffer))
+
+        list(spread(write, range(len(indices))))
+        return spill
+
+    def _gather(self, spilled: Spill, window: Window, out: Array, scratch: Scratch) -> None:
         """Read a window of one matrix. With each axis split into the number of a tile and the
         place within it, the spilled tiles are one strided array."""
         cell = self._tile(scratch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -12,7 +11,8 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType, element_type
 from ptreecli.arrays.shaped import Shaped
 from ptreecli.arrays.windows import Shape, Window, extents, whole
-from ptreecli.errors import PtreeWarning, UsageError
+from ptreecli.errors import UsageError
+from ptreecli.refusals import refuse
 from ptreecli.sharding.devices import Device, Devices
 from ptreecli.sharding.ownership import Arrays, Memory, consume
 from ptreecli.sharding.placement import Placement
@@ -195,7 +195,7 @@ class Sharded(Shaped):
         return Sharded(self.placement, self.shape, self.element, self._memory, donated=True)
 
     def astype(self, dtype: Any) -> Sharded:
-        """Cast, with a warning if values do not fit. A consumer."""
+        """Cast, unless values do not fit. A consumer."""
         target, lost = element_type(dtype), []
         check_cast(self.element, target)
         result = _elementwise(
@@ -203,7 +203,7 @@ class Sharded(Shaped):
         )
         if any(lost):
             message = f"Sharded.astype: {sum(lost)} of the values did not fit {target}"
-            warnings.warn(message, PtreeWarning, stacklevel=2)
+            refuse("overflow", message, hint="Choose a type with more range.")
         return result
 
     @staticmethod

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ptreecli as pt
-from ptreecli.errors import PtreeWarning
+from ptreecli.errors import PtreeWarning, RefusalError
 from tests.support import assert_same, normal, saved
 
 FP8 = ml_dtypes.float8_e4m3fn
@@ -49,16 +49,68 @@ def test_a_bare_cast_spares_scales_but_not_the_scale_of_a_norm():
 
 
 @pytest.mark.parametrize("name", ["out.zarr", "out.safetensors"])
-def test_a_cast_says_how_many_values_became_zero(ptree, tmp_path, name):
-    tiny = np.tile(np.float32([1e-9, -1e-9, 0, -0.0, 1]), 30_000)
-    source = saved(tmp_path / "in", {"tiny": tiny, "few": tiny[:3], "fine": tiny[2:5]})
+def test_a_cast_says_when_most_of_an_array_became_zero(ptree, tmp_path, name):
+    tiny = np.tile(np.float32([1e-9, -1e-9, 1e-9, -0.0, 1]), 30_000)
+    source = saved(tmp_path / "in", {"tiny": tiny, "few": tiny[2:5]})
     options = ("--cast", "f16", "--max-memory", "1MiB")
     (line,) = ptree("convert", source, tmp_path / name, *options).err.splitlines()
-    assert "float16 flushed 60,002 values to zero: 60,000 in tiny, 2 in few" in line
+    assert "float16 rounds most values of tiny to zero" in line
     assert_same(pt.load(tmp_path / name)["tiny"], tiny.astype("f2"))
     assert not ptree("convert", source, tmp_path / "bf16.zarr", "--cast", "bf16").err
 
 
-def test_weights_that_are_cast_to_integers_say_so():
-    with pytest.warns(PtreeWarning, match="int8 flushed 3 values to zero: 3 in w"):
-        pt.edits.cast({"w": np.float32([0.02, -0.5, 0.9, 0, 3])}, "int8")
+@pytest.mark.remedy("integer-cast")
+@pytest.mark.parametrize("dtype", ["int8", "uint4", "bool"])
+def test_weights_are_not_cast_to_whole_numbers(ptree, refused, tmp_path, dtype):
+    weights, out = np.float32([0.02, 1.5, 0.9, 0, 3]), tmp_path / "out.zarr"
+    source = saved(tmp_path / "in", {"w": weights})
+    assert "w: " in refused("integer-cast", out, "convert", source, out, "--cast", dtype)
+    with pytest.raises(RefusalError, match="integer-cast"):
+        pt.edits.cast({"w": weights}, dtype)
+    ptree("convert", source, out, "--cast", "bf16")
+    assert_same(pt.load(out), {"w": weights.astype(ml_dtypes.bfloat16)})
+
+
+def test_floats_that_are_whole_numbers_are_cast_to_integers():
+    assert_same(
+        pt.edits.cast({"ids": np.float32([0, -7, 1e6])}, "i32")["ids"], np.int32([0, -7, 1e6])
+    )
+
+
+@pytest.mark.remedy("overflow")
+@pytest.mark.parametrize("dtype", ["f16", "float8_e4m3fn", "int8"])
+def test_a_cast_that_overflows_is_refused(ptree, refused, tmp_path, dtype):
+    weights, out = np.float32([1, 2**17]), tmp_path / "out.safetensors"
+    source = saved(tmp_path / "in", {"w": weights})
+    assert "w: " in refused("overflow", out, "convert", source, out, "--cast", dtype)
+    assert [each.name for each in tmp_path.iterdir()] == ["in"]
+    ptree("convert", source, out, "--cast", "bf16")
+    assert_same(pt.load(out), {"w": weights.astype(ml_dtypes.bfloat16)})
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_library_refuses_an_overflow_unless_it_is_allowed(tmp_path, background):
+    lazy = pt.open(saved(tmp_path / "in", {"w": np.float32([1, 1e5])})).tree["w"].astype("f16")
+
+    def save(**options):
+        saving = pt.save(tmp_path / "out", {"w": lazy}, background=background, **options)
+        return background and saving.result()
+
+    for attempt in (lazy.read, save):
+        with pytest.raises(RefusalError, match="overflow"):
+            attempt()
+    assert not (tmp_path / "out").exists()
+    save(allow="overflow")
+    assert pt.load(tmp_path / "out")["w"].tolist() == [1, np.inf]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "f2", "f4", "f8"])
+@pytest.mark.parametrize("method", ["task", "dare"])
+def test_arithmetic_that_overflows_is_refused_but_a_mask_is_not(refused, tmp_path, dtype, method):
+    largest, out = ml_dtypes.finfo(dtype).max, tmp_path / "out"
+    base, tuned = ({"w": np.array([x, -np.inf], dtype)} for x in (0, largest))
+    options = {"density": 1} if method == "dare" else {}
+    assert_same(pt.edits.combine([tuned], method, base=base, **options), tuned)
+    base, tuned = saved(tmp_path / "base", base), saved(tmp_path / "tuned", tuned)
+    how = ("--method", method, "--base", base, "--weights", 3, *["--density", 1] * len(options))
+    refused("overflow", out, "merge", tuned, *how, "-o", out)

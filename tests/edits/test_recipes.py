@@ -232,9 +232,9 @@ def test_a_recipe_as_windows_saves_it(tmp_path):
         edits.apply_recipe({"a": 1}, file)
 
 
-@pytest.mark.filterwarnings("default::ptreecli.errors.PtreeWarning")
-def test_a_cast_that_overflows_says_so(ptree, tmp_path):
+def test_a_cast_that_overflows_is_refused(refused, tmp_path):
     source = saved(tmp_path / "in", {"w": np.float32([[1, 1e6]])})
     file = recipe(tmp_path, 'cast = "w"; to = "f16"', 'transpose = "w"')
-    outcome = ptree("convert", source, tmp_path / "out", "--recipe", file)
-    assert "w: finite values overflow in the cast to float16" in outcome.err
+    out = tmp_path / "out"
+    message = refused("overflow", out, "convert", source, out, "--recipe", file)
+    assert "w: some values are out of the range of float16" in message

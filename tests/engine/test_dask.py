@@ -144,10 +144,11 @@ def test_validate_and_a_scheduler_file(ptree, on_cluster, source, tmp_path):
     assert (finding["code"], finding["path"]) == ("checksum", ["w07"])
 
 
-def test_errors_and_warnings_reach_the_client(ptree, on_cluster, source, tmp_path):
+def test_errors_and_refusals_reach_the_client(ptree, on_cluster, source, tmp_path):
     large = saved(tmp_path / "large.zarr", {"w": np.full(4, 1e30, np.float32)})
-    message = ptree("convert", large, tmp_path / "f16.zarr", "--cast", "f16", *on_cluster).err
-    assert message.count("overflow in the cast") == 1
+    command = ("convert", large, tmp_path / "f16.zarr", "--cast", "f16", *on_cluster)
+    assert "[overflow]" in ptree(*command, status=2).err
+    ptree(*command, "--allow", "overflow")
     flip_bit(source / "w07/c/0/0", 9)
     message = ptree("convert", source, tmp_path / "out.zarr", *on_cluster, status=2).err
     assert "w07: chunk c/0/0 fails its checksum" in message

@@ -13,6 +13,7 @@ from ptreecli.arrays import windows
 from ptreecli.editing import arrays as views
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.lazy.team import Team
 from ptreecli.lazy.transposed import TransposedArray
 from ptreecli.lazy.views import JoinedArray, ReshapedArray
 from ptreecli.units import KiB, MiB
@@ -114,7 +115,7 @@ def test_a_large_transpose_reads_its_source_once_in_order_and_within_the_allowan
 
 
 def test_one_small_or_whole_read_of_a_transpose_spills_nothing(monkeypatch):
-    monkeypatch.delattr(Scratch, "spilled")
+    monkeypatch.delattr(Team, "spill")
     source = Watched(random_array((1024, 1024)))
     leaf = TransposedArray(source, (1, 0))
     assert_same(leaf[5:7], source.array.T[5:7])

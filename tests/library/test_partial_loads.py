@@ -77,10 +77,9 @@ def test_what_no_leeway_covers(path, like, words):
         pt.load(path, like=like, cast=True, **LOOSE)
 
 
-def test_a_cast_that_overflows_says_so(tmp_path):
-    with pytest.warns(PtreeWarning) as caught:
+def test_a_cast_that_overflows_is_refused(tmp_path):
+    with pytest.raises(pt.errors.RefusalError, match="overflow"):
         pt.load(saved(tmp_path / "a", [W * 1e9]), like=[FRESH.astype("f2")], cast=True)
-    assert any("overflow" in str(each.message) for each in caught)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def watching():
     with (
         spy(local._LocalReader, "read_into", seen.reads, lambda offset, buffer: len(buffer)),
         spy(codecs.Decoder, "__init__", seen.chunks, lambda chunk, reader: chunk.span),
-        spy(scratch._SpillFile, "append", seen.spills, id),
+        spy(scratch.Team, "spill", seen.spills, id),
     ):
         yield seen
     seen.bytes, seen.decodes = sum(seen.reads), Counter(seen.chunks)

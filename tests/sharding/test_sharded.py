@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 
 from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.arrays.windows import extents, selector
-from ptreecli.errors import PtreeWarning, UsageError
+from ptreecli.errors import RefusalError, UsageError
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.sharding.devices import HOST, Devices, Mesh
 from ptreecli.sharding.placement import Placement
@@ -181,9 +181,9 @@ def test_replicas_over_one_buffer_are_computed_once():
     assert np.shares_memory(first.array, second.array)
 
 
-def test_a_cast_warns_of_overflow():
-    with pytest.warns(PtreeWarning, match="1 of the values did not fit float16"):
-        assert on_host(np.float32([1, 1e6])).astype("f16").array().tolist() == [1, math.inf]
+def test_a_cast_refuses_an_overflow():
+    with pytest.raises(RefusalError, match="1 of the values did not fit float16"):
+        on_host(np.float32([1, 1e6])).astype("f16")
 
 
 def test_numbers_take_the_dtype_of_the_values():

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ptreecli import kernels
 from ptreecli.arrays import windows
 from ptreecli.arrays.casting import widened
 from ptreecli.arrays.deferred import Array, np
@@ -20,6 +22,7 @@ from ptreecli.lazy.derived import Sweep
 
 _NEARLY_PARALLEL = 0.9995  # A cosine.
 _DIGIT_BITS = 16
+_TERM = struct.Struct("dddQQ")
 
 
 class Mean(NamedTuple):
@@ -42,6 +45,16 @@ class Mean(NamedTuple):
         if divisor != 1:
             total /= divisor
         return np.clip(total, low, high) if bounded else total
+
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        return _weighted_sum(out, self.dtype, *_scaled(tuple(self.weights)), blocks)
+
+
+def _weighted_sum(
+    out: Array, dtype: str, weights: Sequence[float], divisor: float, blocks: Sequence[Array]
+) -> int | None:
+    packed = struct.pack(f"{len(weights)}d", *weights)
+    return kernels.run("weighted_sum", out, dtype == "float64", packed, divisor, *blocks)
 
 
 @functools.lru_cache(maxsize=1)
@@ -67,23 +80,6 @@ def _task_vectors(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:
         yield tuned if is_finite else np.where(tuned == base, 0, tuned - base)
 
 
-class TaskArithmetic(NamedTuple):
-    """The base plus the weighted task vectors."""
-
-    weights: Sequence[float]
-    dtype: str
-
-    def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        vectors = _task_vectors(blocks, self.dtype)
-        base, total = next(vectors), next(vectors)
-        total *= self.weights[0]
-        for vector, weight in zip(vectors, self.weights[1:], strict=True):
-            vector *= weight
-            total += vector
-        total += base
-        return total
-
-
 class Drop(NamedTuple):
     """Whether an element is kept depends only on its place in `shape` and on its input's seed.
     What is kept is multiplied by its input's gain."""
@@ -97,21 +93,52 @@ class Drop(NamedTuple):
         places = np.zeros((), np.uint64)
         for span, extent in zip(window, self.shape, strict=True):
             places = np.add.outer(places * np.uint64(extent), np.arange(*span, dtype=np.uint64))
-        for vector, density, gain, seed in zip(vectors, *self[:3], strict=True):
-            yield vector * (_random_bits(seed, places) <= math.ceil(density * 2**64) - 1) * gain
+        for vector, gain, seed, highest in zip(vectors, *self.draws, strict=True):
+            yield vector * (_random_bits(seed, places) <= highest) * gain
+
+    @property
+    def draws(self) -> tuple[Sequence[float], Sequence[int], Sequence[int]]:
+        """The gains, the seeds, and the highest random bits that keep an element."""
+        return self.gains, self.seeds, [math.ceil(each * 2**64) - 1 for each in self.densities]
 
 
-class Dare(NamedTuple):
+def _terms(
+    weights: Sequence[float], least: Sequence[float], drop: Drop | None, window: Window
+) -> tuple[bytes, int] | None:
+    """The kernels' `Term` for each task vector, and the place of the window's first element."""
+    count = len(weights)
+    start, stop = windows.flat_range(window, drop.shape) if drop else (0, windows.volume(window))
+    if stop - start != windows.volume(window):
+        return None
+    gains, seeds, highest = drop.draws if drop else ([1] * count, [0] * count, [2**64 - 1] * count)
+    return b"".join(map(_TERM.pack, weights, gains, least, seeds, highest)), start
+
+
+class TaskArithmetic(NamedTuple):
+    """The base plus the weighted task vectors. With `drop`, this is DARE."""
+
     weights: Sequence[float]
     dtype: str
-    drop: Drop
+    drop: Drop | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         vectors = _task_vectors(blocks, self.dtype)
-        total = next(vectors).copy()
-        for vector, weight in zip(self.drop(vectors, window), self.weights, strict=True):
-            total += vector * weight
+        base = next(vectors)
+        vectors = self.drop(vectors, window) if self.drop else vectors
+        total = next(vectors) * self.weights[0]
+        for vector, weight in zip(vectors, self.weights[1:], strict=True):
+            vector *= weight
+            total += vector
+        total += base
         return total
+
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        if terms := _terms(self.weights, [0] * len(self.weights), self.drop, window):
+            return kernels.run("add_task_vectors", out, self.dtype == "float64", *terms, *blocks)
+        return None
+
+
+Dare = TaskArithmetic
 
 
 def _random_bits(seed: int, places: Array) -> Array:
@@ -133,23 +160,33 @@ class Thresholds(NamedTuple):
     keep: Sequence[int]
     dtype: str
 
+    @property
+    def is_fused(self) -> bool:
+        return True
+
     def __call__(self, sweep: Sweep, shape: Shape) -> Array:
         word = np.dtype(self.dtype.replace("float", "uint"))
         found, wanted = [0] * shape[0], list(self.keep)
         shifts = range(8 * word.itemsize - _DIGIT_BITS, -1, -_DIGIT_BITS)
+
+        def count(shift: int, counts: Array, slab: Window, blocks: Iterator[Array]) -> None:
+            base = next(blocks)
+            for row, upper, block in zip(counts, found, blocks, strict=True):
+                upper = -1 if shift == shifts[0] else upper
+                if word.itemsize == 4 and kernels.run("count_digits", row, upper, base, block) == 0:
+                    continue
+                _, vector = _task_vectors(iter([base, block]), self.dtype)
+                bits = np.abs(vector, out=vector).reshape(-1).view(word)
+                if upper >= 0:
+                    bits -= upper << shift + _DIGIT_BITS  # Smaller ones wrap around.
+                    bits = bits.compress(bits < 1 << shift + _DIGIT_BITS)
+                bits >>= shift
+                counted = np.bincount(bits.view(word.str.replace("u", "i")))
+                row[: len(counted)] += counted
+
+        zeros = np.zeros((shape[0], 1 << _DIGIT_BITS), np.int64)
         for shift in shifts:
-            counts = np.zeros((shape[0], 1 << _DIGIT_BITS), np.int64)
-            for _, blocks in sweep():
-                vectors = _task_vectors(blocks, self.dtype)
-                next(vectors)
-                for n, vector in enumerate(vectors):
-                    bits = np.abs(vector, out=vector).reshape(-1).view(word)
-                    if shift != shifts[0]:
-                        bits -= found[n] << shift + _DIGIT_BITS  # Smaller ones wrap around.
-                        bits = bits.compress(bits < 1 << shift + _DIGIT_BITS)
-                    bits >>= shift
-                    counted = np.bincount(bits.view(word.str.replace("u", "i")))
-                    counts[n, : len(counted)] += counted
+            counts = sweep(zeros, functools.partial(count, shift))
             for n, each in enumerate(counts):
                 digit = len(each) - 1 - int(np.searchsorted(each[::-1].cumsum(), wanted[n]))
                 found[n] = found[n] << _DIGIT_BITS | digit
@@ -168,13 +205,12 @@ class Ties(NamedTuple):
     drop: Drop | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        thresholds = next(blocks).reshape(-1).tolist()
+        thresholds = self._least(next(blocks))
         vectors = _task_vectors(blocks, self.dtype)
         base = next(vectors)
         vote, total, weights = (np.zeros_like(base) for _ in range(3))
         trimmed, vectors = [], self.drop(vectors, window) if self.drop else vectors
-        for vector, threshold, weight in zip(vectors, thresholds, self.weights, strict=True):
-            least = max(threshold, np.finfo(self.dtype).smallest_subnormal)
+        for vector, least, weight in zip(vectors, thresholds, self.weights, strict=True):
             rises, falls = vector >= least, vector <= -least
             if weight < 0:
                 rises, falls = falls, rises
@@ -196,22 +232,41 @@ class Ties(NamedTuple):
         base += total
         return base
 
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        terms = _terms(self.weights, self._least(blocks[0]), self.drop, window)
+        if not terms or self.dtype != "float32":
+            return None
+        return kernels.run("ties", out, self.normalize, self.scale, *terms, *blocks[1:])
+
+    def _least(self, thresholds: Array) -> list[float]:
+        """A change of zero has no vote."""
+        tiny = float(np.finfo(self.dtype).smallest_subnormal)
+        return [max(each, tiny) for each in thresholds.reshape(-1).tolist()]
+
 
 class Arc(NamedTuple):
     """The factors of two arrays that give the point at `t` on the arc between them."""
 
     t: float
 
+    @property
+    def is_fused(self) -> bool:
+        return True
+
     def __call__(self, sweep: Sweep, shape: Shape) -> Array:
-        sums = np.zeros(3)
-        for _, blocks in sweep():
-            a, b = (widened(block, "float64") for block in blocks)
-            sums += np.vdot(a, a), np.vdot(b, b), np.vdot(a, b)
+        sums = sweep(np.zeros(3), lambda total, _, blocks: _add_products(total, *blocks))
         cosine, shares = sums[2] / np.sqrt(sums[:2]).prod(), np.array([1 - self.t, self.t])
         if not abs(cosine) <= _NEARLY_PARALLEL:  # Or it is NaN, as for an array of zeros.
             return shares
         angle = math.acos(cosine)
         return np.asarray(np.sin(shares * angle) / math.sin(angle))
+
+
+@kernels.kernel
+def _add_products(sums: Array, a: Array, b: Array) -> int:
+    a, b = widened(a, "float64"), widened(b, "float64")
+    sums += np.vdot(a, a), np.vdot(b, b), np.vdot(a, b)
+    return 0
 
 
 class Weighted(NamedTuple):
@@ -221,7 +276,11 @@ class Weighted(NamedTuple):
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         terms = zip(next(blocks).reshape(-1).tolist(), blocks, strict=True)
-        return np.asarray(sum(widened(block, self.dtype) * by for by, block in terms if by))
+        return np.asarray(sum((widened(x, self.dtype) * by for by, x in terms if by), -0.0))
+
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        factors = blocks[0].reshape(-1).tolist()
+        return _weighted_sum(out, self.dtype, factors, 1, blocks[1:]) if all(factors) else None
 
 
 class Sum(NamedTuple):
@@ -231,6 +290,9 @@ class Sum(NamedTuple):
         total = widened(next(blocks), self.dtype)
         total += widened(next(blocks), self.dtype)
         return total
+
+    def fused(self, blocks: list[Array], window: Window, out: Array) -> int | None:
+        return _weighted_sum(out, self.dtype, (1, 1), 1, blocks)
 
 
 class Scaled(NamedTuple):
@@ -275,8 +337,10 @@ class Means(NamedTuple):
 
 
 def _totals(sweep: Sweep, shape: Shape, power: int) -> Array:
-    totals, axes = np.zeros(shape), tuple([axis for axis, n in enumerate(shape) if n == 1])
-    for slab, (block,) in sweep():
+    axes = tuple([axis for axis, n in enumerate(shape) if n == 1])
+
+    def add(totals: Array, slab: Window, blocks: Iterator[Array]) -> None:
         at = windows.selector(windows.broadcast(slab, shape))
-        totals[at] += (widened(block, "float64") ** power).sum(axes, keepdims=True)
-    return totals
+        totals[at] += (widened(next(blocks), "float64") ** power).sum(axes, keepdims=True)
+
+    return sweep(np.zeros(shape), add)
