@@ -14,6 +14,9 @@ CODES = {
     "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
     "integer-cast": "a cast to a type of whole numbers would change values that are not",
     "overflow": "a cast or arithmetic would take values out of the range of their type",
+    "process-count": "another number of processes saved values of their own",
+    "process-values": "the format has no room for the values that each process has for itself",
+    "tied-apart": "weights that are one in the template are stored with different values",
     "stale-config": "the config would not describe the weights",
 }
 """What each code means. They are stable across releases."""

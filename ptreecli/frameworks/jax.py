@@ -80,6 +80,12 @@ def put(array: Any, placement: Placement | None = None) -> Any:
     return jax.device_put(array, placement and placement.to_jax()).block_until_ready()
 
 
+def weakened(array: Any) -> Any:
+    """With the weak type that `jnp.asarray(1.0)` has. No function of JAX's sets it."""
+    convert: Any = jax.lax.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
 def key_type(shape: Shape, element: ElementType, impl: str) -> str:
     """The dtype of the random keys that `as_keys` would make of such words."""
     words = jax.ShapeDtypeStruct(shape, element.numpy)  # type: ignore[no-untyped-call, unused-ignore]

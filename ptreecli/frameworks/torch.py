@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ptreecli.arrays import windows
@@ -61,6 +61,7 @@ def take_apart(tensor: Any) -> Pieces:
     if local.numel() and not local.untyped_storage().nbytes():
         hint = "Save the model's state_dict(), not the parameters that FSDP has freed."
         raise UsageError("save: the tensor's memory has been freed", hint=hint)
+    _wait_for_stream(local)
     facts, process = Facts(torch_dtype=raw_dtype(tensor)), None
     if _is_distributed(tensor):
         facts = facts._replace(sharding=_sharding(tensor))
@@ -143,6 +144,43 @@ def like(template: Any, array: Array | None) -> Any:
     if isinstance(template, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, template.requires_grad)
     return tensor.requires_grad_(template.requires_grad)
+
+
+def memory_of(tensor: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """What a load fills in place of `window_of(tensor)`: a numpy view of it, a function that takes
+    it block by block, or None for a buffer. And the function that ends the load, given that."""
+    local = _local(tensor)
+    steps = zip(local.stride(), local.shape, strict=True)
+    if local.is_meta or (local.numel() and not local.untyped_storage().nbytes()):
+        hint = "Call the model's to_empty() first, and pass its state_dict()."
+        raise UsageError("load: this tensor of `into` has no memory", hint=hint)
+    if local.numel() and any(extent > 1 and not stride for stride, extent in steps):
+        hint = "Clone it first, or use `like`."
+        raise UsageError("load: the elements of this tensor of `into` overlap", hint=hint)
+    _wait_for_stream(local)
+    is_packed = _NAMES[local.dtype] == _PAIRS  # A block might end within a byte.
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
+    def put(window: Window, block: Array) -> None:
+        part = local[windows.selector(window)]
+        part.copy_(from_host(block, local.dtype).reshape(part.shape))
+
+    def finish(buffer: Any) -> Any:
+        if is_packed and buffer is not None:
+            put(windows.whole(tuple(local.shape)), buffer)
+        torch.autograd.graph.increment_version(tensor)  # Or a pending backward would use it.
+        return tensor
+
+    if is_packed or local.device.type != "cpu" or local.is_conj() or local.is_neg():
+        return None if is_packed else put, finish
+    view = _to_host(local, (...,))
+    return view if view.flags.writeable else put, finish  # Older numpy views it read-only.
+
+
+def _wait_for_stream(local: Any) -> None:
+    """Copies run on ptree's threads, whose streams know nothing of what the caller has queued."""
+    if local.device.type in ("cuda", "xpu"):
+        getattr(torch, local.device.type).current_stream(local.device).synchronize()
 
 
 def _to_host(shard: Any, index: tuple[Any, ...]) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptreecli.arrays import windows
+from ptreecli.arrays.windows import Window
 from ptreecli.lazy.elementwise import Identity
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray, arrays_of
 from ptreecli.lazy.scratch import Scratch
@@ -49,13 +50,13 @@ def true_ties(arrays: Sequence[tuple[Path, ArrayLeaf]]) -> dict[ArrayLeaf, Array
     return {leaf: partner for leaf, partner in pairs if partner and are_equal(leaf, partner)}
 
 
-def are_equal(first: ArrayLeaf, second: ArrayLeaf) -> bool:
+def are_equal(first: ArrayLeaf, second: ArrayLeaf, window: Window | None = None) -> bool:
     """Bit for bit. Unless both are made of the same stored bytes, this reads up to a difference."""
     if first.signature != second.signature or _are_made_alike(first, second):
         return first.signature == second.signature
-    whole = windows.whole(first.shape)
+    window = window or windows.whole(first.shape)
     with Scratch() as one, Scratch() as other:
-        pairs = zip(first.blocks(whole, one), second.blocks(whole, other), strict=True)
+        pairs = zip(first.blocks(window, one), second.blocks(window, other), strict=True)
         return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)
 
 

@@ -13,10 +13,11 @@ import typing
 from contextlib import suppress
 from typing import Annotated, Any
 
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError, blaming
 from ptreecli.tree.branches import Branch, is_jax_node, open_node
 from ptreecli.tree.cursor import Case, Cursor, Int, Length, Present, Walk, leaf, option
 from ptreecli.tree.nodes import Json, Noted, Opaque
+from ptreecli.tree.objects import form_of
 from ptreecli.tree.paths import Key
 from ptreecli.tree.values import is_array, is_fixed, sort_of
 
@@ -28,7 +29,8 @@ def auto(c: Cursor, x: Any) -> Any:
 
     A value with a `__walk__(self, c)` method walks itself. Float arrays of 16 bits or more are
     weights; other arrays and scalars are fixed. Dataclasses, named tuples, mappings, lists,
-    tuples and nodes registered with JAX are containers. An enum is a case. On a field,
+    tuples and nodes registered with JAX are containers. An enum is a case, and so is an
+    object such as a set, a path or a random generator, over its plain values. On a field,
     `Annotated[T, walk]` chooses the walk, and `T | None` makes it an option. Functions and
     dtypes in a JAX node, such as an Equinox module's activation, count as None. Of an nnx module,
     only the parts that have state are walked, so that its tree is that of `nnx.state`.
@@ -57,7 +59,9 @@ def auto(c: Cursor, x: Any) -> Any:
             return Noted(x.reports, auto(c, x.value))
         operation.empty(c, x.plain)
         return x
-    return _walk_container(c, x, _opened(c, x))
+    with blaming(c.path):
+        branch = open_node(x)
+    return _walk_object(c, x) if branch is None else _walk_container(c, x, branch)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,6 +74,8 @@ def _is_code(x: Any) -> bool:
         return False
     if isinstance(x, functools.partial):
         return _is_code(x.func) and not _holds_arrays([x.args, x.keywords])
+    if type(x).__name__ == "SharedNode":  # Where `eqx.nn.Shared` has taken a weight out.
+        return True
     dtype = getattr(sys.modules.get("numpy"), "dtype", ())
     return isinstance(x, (type, dtype)) or (callable(x) and inspect.isroutine(inspect.unwrap(x)))
 
@@ -91,31 +97,28 @@ def _holds_arrays(value: Any) -> bool:
     return bool(pending)
 
 
-def _warn_of_attributes(c: Cursor, x: Any) -> None:
-    """Nothing tells whether they are state, or derived from the fields."""
-    for name, value in getattr(x, "__dict__", {}).items():
-        is_declared = name in x.__dataclass_fields__ or hasattr(type(x), name)
-        if not is_declared and _holds_arrays(value):
-            message = (
-                f"{(c.path / name).quoted()} holds arrays, but is no field of the dataclass "
-                f"{type(x).__qualname__}, so it is passed over. Declare it with field(init=False)."
-            )
-            warn(message)
+def _other_state(x: Any) -> dict[Key, Any]:
+    """The attributes of a dataclass that hold arrays, and are no fields. They may be state."""
+    return {
+        name: value
+        for name, value in getattr(x, "__dict__", {}).items()
+        if not (name in x.__dataclass_fields__ or hasattr(type(x), name) or value is x)
+        if _holds_arrays(value)
+    }
 
 
-def _opened(c: Cursor, x: Any) -> Branch:
-    try:
-        branch = open_node(x)
-    except UsageError as error:
-        error.path = c.path
-        raise
-    if branch is None:
+def _walk_object(c: Cursor, x: Any) -> Any:
+    if (form := form_of(x)) is None:
+        hint = "Give it a __walk__ method, or pass a walk that covers it."
         raise UsageError(
             f"cannot walk a value of type {type(x).__qualname__}",
             path=c.path,
-            hint="Give it a __walk__ method, or pass a walk that covers it.",
+            hint="Pass its state_dict()." if hasattr(x, "state_dict") else hint,
         )
-    return branch
+    c.operation.report(c, Case(form.tag))
+    walked = auto(c, values := form.take(x))
+    with blaming(c.path):
+        return x if walked is values else form.made(walked, type(x))
 
 
 def _walk_container(c: Cursor, x: Any, branch: Branch) -> Any:
@@ -128,20 +131,24 @@ def _walk_container(c: Cursor, x: Any, branch: Branch) -> Any:
     keys = branch.walk_order()
     if kind == "record" and isinstance(x, getattr(sys.modules.get("flax.nnx"), "Pytree", ())):
         keys = [key for key in keys if not _is_stateless(children[key])]
-    if not keys:
-        operation.empty(c, x)
     cls: type = type(x)
+    others: dict[Key, Any] = {}
     walks = _field_walks(cls) if kind == "record" else {}
     if kind == "record" and not isinstance(x, dict | tuple) and is_jax_node(x):
         c = c._replace(in_module=True)
     elif dataclasses.is_dataclass(cls):
-        _warn_of_attributes(c, x)
+        others = _other_state(x)
+    if not (keys or others):
+        operation.empty(c, x)
     results = dict(children)
     for key in keys:
         if kind == "dict":
             operation.report(c, Case(str(key)))
         results[key] = operation.descend(c, key, walks.get(key, auto), children[key])
-    return branch.build(results)
+    built = branch.build(results)
+    for name, value in others.items():
+        vars(built)[name] = operation.descend(c, name, auto, value)
+    return built
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ptreecli.errors import MismatchError
@@ -19,7 +20,9 @@ from ptreecli.tree.nodes import (
     variant_of,
 )
 from ptreecli.tree.paths import Path, listing
-from ptreecli.tree.values import dtype_name, has_dtype, is_prng_key, same_type, shape_of
+from ptreecli.tree.values import dtype_name, has_dtype, is_prng_key, same_type, shape_of, sort_of
+
+_BOXED = "value"  # Where flax's `nnx.Variable` and `nn.Partitioned` hold their array.
 
 # For each type of JAX key: the name of its generator, and its width in uint32 words.
 KEY_TYPES = {
@@ -67,20 +70,38 @@ class Fit:
 
     Cases and integers that both sides report must agree. With `strict`, so must presence, lengths
     and the kinds of containers, as far as both sides record them. Paths are the template's.
+    Where `is_open` holds, the template has no say, and all that is stored there is `taken`.
     """
 
-    def __init__(self, template: Any, stored: Any, *, strict: bool) -> None:
-        self.strict = strict
+    def __init__(
+        self,
+        template: Any,
+        stored: Any,
+        *,
+        strict: bool,
+        is_open: Callable[[Row], bool] = lambda row: False,
+    ) -> None:
+        self.strict, self._is_open = strict, is_open
         self.pairs: list[Pair] = []
         self.missing: list[tuple[Path, Any]] = []
         self.extra: list[tuple[Path, Any]] = []
-        for row in align(template, stored):
-            self._fit(row)
+        self.taken: dict[Path, Any] = {}
+        self._fit_all(align(template, stored))
 
     def one_sided(self, limit: int) -> list[str]:
         """For a message: `the template has a, b and 3 more`, and the same for the checkpoint."""
         sides = ("template", self.missing), ("checkpoint", self.extra)
         return [f"the {side} has {listing([at for at, _ in x], limit)}" for side, x in sides if x]
+
+    def _fit_all(self, rows: Iterable[Row]) -> None:
+        last = None  # What was taken last. The rows below it come right after it.
+        for row in rows:
+            if last is not None and row.path.keys[: len(last)] == last:
+                continue
+            if all(node is not ABSENT for node in row.nodes) and self._is_open(row):
+                self.taken[row.path], last = row.nodes[1], row.path.keys
+            else:
+                self._fit(row)
 
     def _fit(self, row: Row) -> None:
         path, (template, stored), (wanted, found) = row.path, row.nodes, row.branches
@@ -96,8 +117,11 @@ class Fit:
             if is_reports_only(template) and is_reports_only(stored):
                 return
         if isinstance(stored, Json) and not isinstance(unnoted(template), Json):
-            for inner in align(template, stored.value, root=path):
-                self._fit(inner)
+            self._fit_all(align(template, stored.value, root=path))
+        elif has_dtype(box := _unboxed(wanted)) and has_dtype(unnoted(stored)):
+            self.pairs.append((path / _BOXED, box, unnoted(stored)))
+        elif has_dtype(box := _unboxed(found)) and sort_of(unnoted(template)):
+            self.pairs.append((path, unnoted(template), box))
         elif row.is_leaves:
             leaf = template if is_reports_only(template) else unnoted(template)
             self.pairs.append((path, leaf, unnoted(stored)))
@@ -119,6 +143,10 @@ class Fit:
         # A template supplies the reports that a checkpoint did not record.
         self.missing += [(at, x) for at, x in template if every_key or not is_reports_only(x)]
         self.extra += stored
+
+
+def _unboxed(branch: Branch | None) -> Any:
+    return unnoted(branch.children[_BOXED]) if branch and [*branch.children] == [_BOXED] else None
 
 
 def _check_presence(path: Path, template: Any, stored: Any) -> None:

@@ -22,6 +22,7 @@ from ptreecli.tree.cursor import (
     Walk,
 )
 from ptreecli.tree.nodes import ABSENT, Json, Names, Opaque, Record, noted, unnoted
+from ptreecli.tree.objects import stored_form
 from ptreecli.tree.paths import MAX_DEPTH, Key, Path
 from ptreecli.tree.values import is_plain_array, is_python_scalar
 
@@ -91,14 +92,16 @@ def _plain_members(node: Any, keys: tuple[Key, ...]) -> Iterable[tuple[Key, Any]
     return None
 
 
-def plain(tree: Any) -> Any:
-    """A stored tree in builtin containers, without its reports."""
-    tree = unnoted(tree)
-    branch = open_node(tree)
-    if branch is None:
-        return tree.value if isinstance(tree, Json) else tree
-    children = {key: plain(child) for key, child in branch.children.items()}
-    return branch.build(children) if branch.kind in ("list", "tuple") else children
+def plain(tree: Any, *, objects: bool = False) -> Any:
+    """A stored tree in builtin containers, without its reports. With `objects`, the sets, paths and
+    the like that were saved are made again."""
+    value = unnoted(tree)
+    if (branch := open_node(value)) is not None:
+        children = {key: plain(child, objects=objects) for key, child in branch.children.items()}
+        value = branch.build(children) if branch.is_sequence else children
+    elif isinstance(value, Json):
+        value = value.value
+    return form.made(value) if objects and (form := stored_form(tree)) else value
 
 
 def from_names(named: Mapping[str, Any], dot: str = ".") -> Names:

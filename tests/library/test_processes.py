@@ -22,7 +22,7 @@ from ptreecli.ops.write.job import PlannedJob
 from tests.storage.buckets import bucket, minio  # noqa: F401
 from tests.support import assert_same, normal, random_array, saved, snapshot
 
-W = normal((6, 4))
+W, BIG = normal((6, 4)), normal((600, 500))
 
 
 def part(array, rank, count, axes=None, mesh=None):
@@ -111,16 +111,16 @@ def test_each_writes_half_and_nothing_is_sent(axes, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("other", "words"),
     [
-        ({"step": 4}, "step: process 0 has int 3, but process 1 has int 4"),
         ({"more": W}, "more: process 0 has nothing"),
-        ({"same": W.T}, "same: process 0 has f32[6, 4], but process 1 has f32[4, 6]"),
-        ({"same": -W}, "same: processes 0 and 1 have different values"),
+        ({"big": BIG.T}, "big: process 0 has f32[600, 500], but process 1 has f32[500, 600]"),
+        ({"big": -BIG}, "big: processes 0 and 1 have different values"),
         ({"w": part(W, 0, 2)}, "w: the shards of all the processes do not make up"),
         ({"w": part(W, 1, 2, {1: "x"})}, "w: the shards of all the processes do not make up"),
     ],
 )
 def test_trees_that_differ_fail_everywhere(other, words, tmp_path):
-    outcomes = save_from(2, tmp_path / "a", lambda rank: halves(rank) | (other if rank else {}))
+    trees = [halves(0) | {"big": BIG}, halves(1) | {"big": BIG} | other]
+    outcomes = save_from(2, tmp_path / "a", trees.__getitem__)
     assert [(type(error), words in str(error)) for error in outcomes] == [(MismatchError, True)] * 2
     assert os.listdir(tmp_path) == []
 

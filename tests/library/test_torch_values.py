@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import ptreecli as pt
 from ptreecli import edits, walks
-from ptreecli.errors import MismatchError, PtreeWarning, UsageError
+from ptreecli.errors import MismatchError, UsageError
 from ptreecli.frameworks.torch import to_numpy
 from tests.library.meshes import mesh_of_rank
 from tests.support import assert_same, saved
@@ -131,8 +131,7 @@ def test_a_tied_template_needs_only_one_of_its_names(tmp_path):
 
 
 def test_weights_that_differ_are_not_tied(tmp_path):
-    with pytest.warns(PtreeWarning, match="loaded untied"):
-        loaded = pt.load(saved(tmp_path / "a", [RAMP, -RAMP]), like=[RAMP, RAMP])
+    loaded = pt.load(saved(tmp_path / "a", [RAMP, -RAMP]), like=[RAMP, RAMP], allow="tied-apart")
     assert_equal(loaded[1], -RAMP)
 
 

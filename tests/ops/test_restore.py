@@ -9,7 +9,8 @@ from flax.training.train_state import TrainState
 
 from ptreecli.arrays.const import Const
 from ptreecli.errors import MismatchError
-from ptreecli.ops.load.restore import restore
+from ptreecli.ops.load import restore as restoring
+from ptreecli.ops.load.template import Template
 from ptreecli.tree.nodes import Names, Record
 from ptreecli.tree.stored import from_names, leaves, record
 from ptreecli.tree.values import is_prng_key
@@ -19,8 +20,12 @@ from tests.tree.models import Attention, Dense, Linear, Mxfp4, a, i32, linear, s
 MODEL, OPTIMISER = linen.Dense(3), optax.chain(optax.clip(1.0), optax.adam(0.1))
 
 
+def restore(walk, like, tree, load):
+    return restoring.restore(Template(walk, like), tree, load)
+
+
 def load(requests):
-    return [np.asarray(array) for _, _, array in requests]
+    return [np.asarray(each.stored) for each in requests]
 
 
 def words(x):

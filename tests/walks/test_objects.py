@@ -17,7 +17,7 @@ from hypothesis import given, strategies as st
 
 import ptreecli as pt
 from ptreecli import walks
-from ptreecli.errors import MismatchError, PtreeWarning, UsageError
+from ptreecli.errors import MismatchError, UsageError
 from ptreecli.tree.values import is_prng_key, sort_of
 from tests.support import FIXTURES, assert_same, normal, saved
 
@@ -176,25 +176,17 @@ def test_other_functions_are_refused(value, tmp_path):
         pt.save(tmp_path / "a", value)
 
 
-def test_a_plain_dataclass_with_arrays_beside_its_fields_warns(tmp_path):
+def test_arrays_beside_the_fields_of_a_dataclass_are_state(tmp_path):
     @dataclasses.dataclass
     class Plain:
-        width: int
+        seed: int
 
         def __post_init__(self):
-            self.me, self.layers = self, [{"w": normal(2)}]
+            self.me, self.layers = self, [{"w": normal(2, self.seed)}]
 
-    with pytest.warns(PtreeWarning, match="layers holds arrays") as caught:
-        pt.save(tmp_path / "a", Plain(2))
-    assert len(caught) == 1
-
-
-def test_a_load_says_when_it_unties_nnx_parameters(tmp_path):
-    model = nnx.List([layer := nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)), layer])
-    with pytest.warns(PtreeWarning, match=r"0\.kernel and 1\.kernel are one parameter"):
-        pt.load(saved(tmp_path / "a", model), like=model)
-    nnx.update(model, pt.load(saved(tmp_path / "b", nnx.state(model)), like=nnx.state(model)))
-    assert model[0].kernel is model[1].kernel
+    template = Plain(2)
+    assert_same(pt.load(saved(tmp_path / "a", Plain(1)), like=template).layers, Plain(1).layers)
+    assert_same(template.layers, Plain(2).layers)
 
 
 def released(seed):

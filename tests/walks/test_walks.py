@@ -352,8 +352,8 @@ def test_a_rebuilt_dataclass_forgets_what_it_cached():
 
 
 def test_auto_names_what_it_cannot_walk():
-    with pytest.raises(UsageError, match=r"^a\.0: cannot walk a value of type set"):
-        walks.visits(auto, {"a": [set()]})
+    with pytest.raises(UsageError, match=r"^a\.0: cannot walk a value of type object"):
+        walks.visits(auto, {"a": [object()]})
     with pytest.raises(UsageError, match=r"^a: a key must be"):
         walks.visits(auto, {"a": {(1, 2): a}})
     cycle = []

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.deferred import Array
+from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Window
 from ptreecli.errors import UsageError
 from ptreecli.frameworks.table import is_tensor
 from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.ops.load.read import Put, Targets, new_buffers
 from ptreecli.sharding.devices import Device
 from ptreecli.sharding.placement import Placement
 from ptreecli.sharding.sharded import Sharded
@@ -25,13 +26,21 @@ Form: TypeAlias = Literal["numpy", "sharded", "jax", "uncommitted", "torch"]
 FRAMEWORKS: dict[str, Form] = {"numpy": "numpy", "jax": "uncommitted", "torch": "torch"}
 
 
-class TensorDestination(NamedTuple):
+class OneWindow(NamedTuple):
+    """A tensor, or an array that exists already. This process holds one `window` of it at most."""
+
     leaf: ArrayLeaf
     window: Window | None
-    make: Callable[[Array | None], Any]
+    make: Callable[[Any], Any]
+    memory: Array | Put | None = None  # Where the window goes, if not into a new buffer.
 
-    def windows(self) -> Iterable[Window]:
+    def windows(self) -> Collection[Window]:
         return [] if self.window is None else [self.window]
+
+    def targets(self) -> Targets:
+        if self.memory is None:
+            return new_buffers(self.leaf, self.windows())
+        return dict.fromkeys(self.windows(), self.memory)
 
     def value(self, buffers: Mapping[Window, Array]) -> Any:
         return self.make(next(iter(buffers.values()), None))
@@ -43,11 +52,15 @@ class Receiver(NamedTuple):
     placement: Placement | None = None
     devices: Collection[Device] | None = None
     key_impl: str | None = None  # For the words of typed JAX keys.
+    is_weak: bool = False  # It takes the dtype of whatever it meets, as a Python number does.
 
-    def windows(self) -> Iterable[Window]:
+    def windows(self) -> Collection[Window]:
         if self.placement is None:
             return [windows.whole(self.leaf.shape)]
-        return self.placement.distinct_windows(self.leaf.shape, self.devices)
+        return [*self.placement.distinct_windows(self.leaf.shape, self.devices)]
+
+    def targets(self) -> Targets:
+        return new_buffers(self.leaf, self.windows())
 
     def value(self, buffers: Mapping[Window, Array]) -> Any:
         """Takes over a buffer for each of `windows`."""
@@ -61,6 +74,7 @@ class Receiver(NamedTuple):
         from ptreecli.frameworks import jax
 
         value = value.to_jax() if self.form == "jax" else jax.put(value)
+        value = jax.weakened(value) if self.is_weak else value
         return value if self.key_impl is None else jax.as_keys(value, self.key_impl)
 
 
@@ -71,7 +85,7 @@ def destination(
     placer: Placer | None,
     devices: Collection[Device] | None,
     default: Form,
-) -> Receiver | TensorDestination:
+) -> Receiver | OneWindow:
     """`template` is None in a load that has none. `placer` wins over it, and it over `default`."""
     if template is not None and not is_array(template):
         return Receiver(leaf)
@@ -94,23 +108,43 @@ def destination(
     key_impl = None if form in ("numpy", "sharded") else _key_impl(path, leaf, template)
     if placement is not None:
         placement.check(leaf.shape[:-1] if key_impl else leaf.shape, leaf.element, function="load")
+    is_weak = getattr(template, "weak_type", False)
     if placement is None or form == "uncommitted":
-        return Receiver(leaf, form, key_impl=key_impl)
-    return Receiver(leaf, form, placement, _chosen(placement, devices, form), key_impl)
+        return Receiver(leaf, form, key_impl=key_impl, is_weak=is_weak)
+    return Receiver(leaf, form, placement, _chosen(placement, devices, form), key_impl, is_weak)
 
 
-def _as_tensor(path: Path, leaf: ArrayLeaf, template: Any) -> TensorDestination:
+def in_place(path: Path, leaf: ArrayLeaf, array: Any) -> OneWindow | None:
+    """None unless `array` is PyTorch's or numpy's: the others never change."""
+    if is_tensor(array):
+        from ptreecli.frameworks import torch
+
+        memory, finish = torch.memory_of(array)
+        return _as_tensor(path, leaf, array)._replace(make=finish, memory=memory)
+    if not isinstance(array, np.ndarray):
+        return None
+    if not array.flags.writeable:
+        raise UsageError("load: this array of `into` is read-only", hint="Use `like`.")
+
+    def put(window: Window, block: Array) -> None:
+        array[windows.selector(window)] = block
+
+    target: Any = np.asarray(array) if array.dtype.isnative else put
+    return OneWindow(leaf, windows.whole(leaf.shape), lambda _: array, target)
+
+
+def _as_tensor(path: Path, leaf: ArrayLeaf, template: Any) -> OneWindow:
     from ptreecli.frameworks import torch
 
     raw = leaf.facts.torch_dtype
     if template is None:
         dtype = torch.dtype_for(leaf.element, leaf.shape, raw)
         make: Any = functools.partial(torch.from_host, dtype=dtype)
-        return TensorDestination(leaf, windows.whole(leaf.shape), make)
+        return OneWindow(leaf, windows.whole(leaf.shape), make)
     if raw and (wanted := torch.raw_dtype(template)) not in (None, raw):
         raise mismatch(path, wanted, raw)
     make = functools.partial(torch.like, template)
-    return TensorDestination(leaf, torch.window_of(template), make)
+    return OneWindow(leaf, torch.window_of(template), make)
 
 
 def _like(template: Any) -> tuple[Form, Placement | None]:

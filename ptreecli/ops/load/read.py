@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.deferred import Array, np
@@ -12,32 +12,56 @@ from ptreecli.arrays.windows import Window
 from ptreecli.engine import tasks
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.scan import scan
-from ptreecli.engine.sources import check_sources, is_remote
+from ptreecli.engine.sources import Arrays, check_sources, is_remote
 from ptreecli.engine.steps import Advance, Part
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.lazy.ties import are_equal
 from ptreecli.sharding.shards import aligned_empty
 from ptreecli.tree.paths import Path
 
 Buffers: TypeAlias = dict[Window, Array]
+Put: TypeAlias = Callable[[Window, Array], None]
+"""Takes the blocks of a window whose memory numpy cannot see, each with its place in that."""
+Targets: TypeAlias = Mapping[Window, Any]
+"""An array for each window, or a `Put` for a single one."""
+
+
+def new_buffers(leaf: ArrayLeaf, needed: Iterable[Window]) -> Buffers:
+    return {window: aligned_empty(windows.extents(window), leaf.element) for window in needed}
 
 
 def read_windows(wanted: Sequence[tuple[Path, ArrayLeaf, Iterable[Window]]]) -> dict[Path, Buffers]:
-    """A new buffer for each window. A chunk that several of them share is decoded once."""
+    """A new buffer for each window."""
     arrays = [(path, leaf) for path, leaf, _ in wanted]
+    executor = reader_of(arrays)
+    buffers = {path: new_buffers(leaf, needed) for path, leaf, needed in wanted}
+    read_into(arrays, buffers, executor)
+    return buffers
+
+
+def reader_of(arrays: Arrays) -> Executor:
+    """Raises for the damage that shows without reading."""
     executor = Executor(remote=is_remote(arrays))
     check_sources(arrays, executor.budget)
-    buffers = {
-        path: {window: aligned_empty(windows.extents(window), leaf.element) for window in needed}
-        for path, leaf, needed in wanted
-    }
-    parts = [
-        Part(path, leaf, window)
-        for path, leaf in arrays
-        for window in _regions(leaf, buffers[path])
-    ]
-    scan(parts, functools.partial(_fill_part, buffers), executor)
-    return buffers
+    return executor
+
+
+def read_into(arrays: Arrays, targets: Mapping[Path, Targets], executor: Executor) -> None:
+    """A chunk that several windows share is decoded once."""
+    parts = [Part(path, x, at) for path, x in arrays for at in _regions(x, targets[path])]
+    scan(parts, functools.partial(_fill_part, targets), executor)
+
+
+def differing(
+    arrays: Sequence[tuple[Path, ArrayLeaf, Collection[Window]]],
+    others: Mapping[Path, ArrayLeaf],
+    executor: Executor,
+) -> set[Path]:
+    """Which of these arrays differ from their `others` within these windows."""
+    parts = [Part(path, x, at) for path, x, needed in arrays for at in _regions(x, needed)]
+    equal = scan(parts, lambda p, *_: are_equal(p.leaf, others[p.path], p.window), executor)
+    return {part.path for part, is_equal in zip(parts, equal, strict=True) if not is_equal}
 
 
 def _regions(leaf: ArrayLeaf, needed: Collection[Window]) -> Iterator[Window]:
@@ -58,11 +82,14 @@ def _cover(overlaps: Iterable[Window]) -> Window:
 
 
 def _fill_part(
-    all_buffers: Mapping[Path, Buffers], part: Part, scratch: Scratch, advance: Advance
+    all_buffers: Mapping[Path, Targets], part: Part, scratch: Scratch, advance: Advance
 ) -> None:
     leaf, buffers = part.leaf, all_buffers[part.path]
     needed = _overlaps(buffers, part.window)
-    if len(needed) == 1:
+    if callable(put := buffers[first := next(iter(needed))]):
+        for slab, block in leaf.blocks(part.window, scratch):
+            put(windows.relative(slab, first), block)
+    elif len(needed) == 1:
         _fill(leaf, needed, buffers, scratch)
     else:
         # Tile by tile, and slab by slab within one, so that no decoder ever has to go back.
@@ -76,7 +103,7 @@ def _fill_part(
 
 
 def _fill(
-    leaf: ArrayLeaf, overlaps: Mapping[Window, Window], buffers: Buffers, scratch: Scratch
+    leaf: ArrayLeaf, overlaps: Mapping[Window, Window], buffers: Targets, scratch: Scratch
 ) -> None:
     """Straight into the buffer of a single window, or else through one block that they share."""
     targets = {at: buffers[window][windows.selector(at, window)] for window, at in overlaps.items()}

@@ -6,23 +6,23 @@ import cmath
 import enum
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from ptreecli.arrays.deferred import np
 from ptreecli.arrays.dtypes import BY_NAME, ElementType
 from ptreecli.arrays.scalars import integer_range
 from ptreecli.arrays.shaped import Shaped
-from ptreecli.errors import MismatchError, UsageError, blaming, warn
-from ptreecli.frameworks.table import is_abstract, tie_key
+from ptreecli.errors import MismatchError, UsageError, blaming
 from ptreecli.lazy.leaf import ArrayLeaf, cast
 from ptreecli.ops.load.partial import STRICT, Leeway, report
+from ptreecli.ops.load.template import Rebuilding, Template
 from ptreecli.tree.branches import lookup, open_node
-from ptreecli.tree.cursor import Apply, Cursor, Walk
+from ptreecli.tree.cursor import Cursor, Walk
 from ptreecli.tree.fitting import KEY_TYPES, Fit, check_arrays, mismatch, unlike
 from ptreecli.tree.nodes import Json, Noted, Opaque, describe, unnoted
-from ptreecli.tree.paths import Key, Path
-from ptreecli.tree.stored import record
+from ptreecli.tree.paths import Path
+from ptreecli.tree.stored import leaves, map_leaves, plain, record
 from ptreecli.tree.values import (
     PYTHON_SCALARS,
     dtype_name,
@@ -35,36 +35,45 @@ from ptreecli.tree.values import (
     sort_of,
 )
 
-Request: TypeAlias = tuple[Path, Any, Any]
-
 _WIDER_KINDS = {"int": ("float", "complex"), "float": ("complex",)}
 
 
+class Request(NamedTuple):
+    """An array to read. Its template may be a scalar, whose value is then taken out of the 0-d
+    array, a typed JAX key, whose words are then wrapped, or None."""
+
+    path: Path
+    template: Any
+    stored: Any
+    tie: Hashable | None = None  # Equal for those that are one place in the template.
+
+
 def restore(
-    walk: Walk,
-    like: Any,
+    like: Template,
     tree: Any,
     load: Callable[[list[Request]], Sequence[Any]],
     leeway: Leeway = STRICT,
 ) -> Any:
-    """`like`, with the leaves of `tree`.
+    """The template's value, with the leaves of `tree`.
 
-    Everything is checked before `load` runs. It runs once, with `(path, template, stored array)`
-    for each array to read, and returns their values. A template there may be a scalar, whose value
-    is then taken out of the 0-d array, or a typed JAX key, whose words are then wrapped.
+    Everything is checked before `load` runs. It runs once, and returns a value for each request.
     """
-    is_partial = leeway.keep_missing or leeway.ignore_extra
-    fit = Fit(record(walk, like, _template_leaf), tree, strict=not is_partial)
-    fit.extra = [(path, stored) for path, stored in fit.extra if not _is_static(like, path, stored)]
+    fit = Fit(
+        record(like.walk, like.value, _template_leaf),
+        tree,
+        strict=not (leeway.keep_missing or leeway.ignore_extra),
+        is_open=functools.partial(like.is_open, leeway),
+    )
+    fit.extra = [(path, x) for path, x in fit.extra if not _is_static(like.value, path, x)]
     # Most formats store only one of several tied weights.
-    partners = {tie_key(unnoted(template)) or path: path for path, template, _ in fit.pairs}
-    tied = {path: partners.get(tie_key(unnoted(template))) for path, template in fit.missing}
+    ties = {path: like.tie(path, unnoted(x)) for path, x, *_ in [*fit.pairs, *fit.missing]}
+    partners = {ties[path] or path: path for path, _, _ in fit.pairs}
+    tied = {path: partners.get(ties[path]) for path, _ in fit.missing}
     fit.missing = [(path, template) for path, template in fit.missing if tied[path] is None]
-    _check_missing(fit, leeway)
+    _check_missing(like, fit, leeway)
 
     values = {path: unnoted(template) for path, template in fit.missing}
     requests: list[Request] = []
-    finishers: list[Callable[[Any], Any]] = []
     converted: list[Path] = []
     for path, template, stored in fit.pairs:
         if leeway.cast and (lazy := _cast(path, unnoted(template), stored)) is not None:
@@ -75,55 +84,52 @@ def restore(
         else:
             stored = values[path] = _from_value(path, template, stored)
         if is_array(stored):  # Also a scalar that has become an array, and has yet to be placed.
-            requests.append((path, unnoted(template), stored))
-            finishers.append(functools.partial(_from_array, path, template))
+            requests.append(Request(path, unnoted(template), stored, ties[path]))
     if fit.extra and not leeway.ignore_extra:
         path, stored = fit.extra[0]
         message = f"the template has nothing, but the checkpoint has {describe(stored)}"
         raise MismatchError(message, path=path, second=stored, hint=_hint(fit))
+    for root, node in fit.taken.items():
+        like.filling(root, plain(node))  # Raises now what it would raise later.
+        arrays = leaves(node, is_array)
+        requests += [Request(Path(*root.keys, *at.keys), None, x) for at, x in arrays]
 
-    for (path, _, _), finish, loaded in zip(requests, finishers, load(requests), strict=True):
-        values[path] = finish(loaded)
+    templates = {path: template for path, template, _ in fit.pairs}
+    for (path, *_), loaded in zip(requests, load(requests), strict=True):
+        values[path] = _from_array(path, templates[path], loaded) if path in templates else loaded
     values |= {path: values[partner] for path, partner in tied.items() if partner is not None}
     report("kept the template's values for {}", [path for path, _ in fit.missing])
     report("ignored {} of the checkpoint", [path for path, _ in fit.extra])
     report("cast {} to the template's dtypes", converted)
+    return _Restore(like, values, fit.taken).run(like.walk, like.value)
 
-    def replace(path: Path, template: Any) -> Any:
-        if path not in values:
+
+class _Restore(Rebuilding):
+    def __init__(self, like: Template, values: dict[Path, Any], taken: dict[Path, Any]) -> None:
+        super().__init__()
+        self._like, self._values, self._taken = like, values, taken
+
+    def node(self, walk: Walk, c: Cursor, x: Any) -> Any:
+        if c.path not in self._taken:
+            return walk(c, x)
+        read = map_leaves(
+            self._taken[c.path], lambda at, x: self._values.get(Path(*c.path.keys, *at.keys), x)
+        )
+        return self._like.filling(c.path, plain(read, objects=True))
+
+    def leaf(self, path: Path, x: Any) -> Any:
+        if path not in self._values:
             raise MismatchError("the walk changed between runs", path=path)
-        return values[path]
-
-    return _Restore(replace).run(walk, like)
+        return self._values[path]
 
 
-class _Restore(Apply):
-    """Like JAX, it makes two of a variable that nnx shares. Training would then let them drift."""
-
-    def __init__(self, f: Callable[[Path, Any], Any]) -> None:
-        super().__init__(f)
-        self._variable = getattr(sys.modules.get("flax.nnx"), "Param", ())
-        self._seen: dict[int, tuple[Path, Any]] = {}
-
-    def descend(self, c: Cursor, key: Key, walk: Walk, x: Any) -> Any:
-        if isinstance(x, self._variable):
-            first, _ = self._seen.setdefault(id(x), (path := c.path / key, x))
-            if first != path:
-                message = (
-                    f"{first.quoted()} and {path.quoted()} are one parameter, but load as two. "
-                    "To keep them tied, save nnx.state(model) and restore it with nnx.update."
-                )
-                warn(message)
-        return super().descend(c, key, walk, x)
-
-
-def _check_missing(fit: Fit, leeway: Leeway) -> None:
+def _check_missing(like: Template, fit: Fit, leeway: Leeway) -> None:
     for path, template in fit.missing:
         if not leeway.keep_missing:
             hint = _hint(fit)
         elif not fit.pairs:
             hint = f"No leaf matches at all, so look at `subtree`. {_hint(fit) or ''}".strip()
-        elif is_abstract(unnoted(template)):
+        elif not like.has_values(path, unnoted(template)):
             hint = "Nor has the template any elements to keep. Put a real array there."
         else:
             continue

@@ -6,8 +6,6 @@ or unevenly cut array, the others send their parts through the storage first.
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,26 +16,13 @@ from ptreecli.arrays.bits import bytes_of
 from ptreecli.arrays.windows import Window
 from ptreecli.engine.group import Group, Membership
 from ptreecli.engine.steps import Session, Step
-from ptreecli.errors import MismatchError, UsageError, blaming
-from ptreecli.lazy.codecs import crc32c
-from ptreecli.lazy.memory import HeldArray
+from ptreecli.errors import UsageError
 from ptreecli.lazy.raw import RawArray
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.spread import SpreadArray
+from ptreecli.ops.save.compare import digest, spread
 from ptreecli.ops.write.job import Job, PlannedJob
 from ptreecli.storage.store import Span
-from ptreecli.tree.encoding import encode
-from ptreecli.tree.nodes import describe
-from ptreecli.tree.paths import Path
-from ptreecli.tree.stored import map_leaves
-from ptreecli.units import MiB
-
-_FILES_PER_PROCESS = 32  # So that whole files can be shared out to within a few percent.
-_SAME_TREE = (
-    "Every process must save the same tree. Gather what is its own into one array, "
-    "or save from one process with `process=(0, 1)`."
-)
-
 
 Revise = Callable[[Job, Callable[[Any], list[Any]]], Job]
 """A last look at a job, in every process. The function trades a JSON value for everybody's."""
@@ -62,7 +47,7 @@ def run_together(
     job.executor.progress = lambda total: nullcontext(lambda count: group.check())
     with group.joined():
         job = revise(job, lambda own: group.agree(own, list))
-        planned = PlannedJob(job._replace(contents=job.contents.with_tree(_spread(job, group))))
+        planned = PlannedJob(job._replace(contents=spread(job, group)))
         owners, parcels = _share_out(planned.plan.steps, group.count)
         with (
             leading if group.leads else nullcontext(),
@@ -70,7 +55,7 @@ def run_together(
             group.leaving(),
         ):
             _exchange(parcels, group)
-            plan = _digest([owners, [parcel[1:] for parcel in parcels], planned.plan.sizes])
+            plan = digest([owners, [parcel[1:] for parcel in parcels], planned.plan.sizes])
             output = group.agree(plan, lambda plans: _check_plans(plans, planned))
             if not group.leads:
                 planned.join(output)
@@ -80,76 +65,6 @@ def run_together(
                 planned.commit({index: result for each in reports for index, result in each})
         group.tell(None)
     return planned
-
-
-def _spread(job: Job, group: Group) -> Any:
-    """The tree, in which each array in memory knows who holds its shards."""
-    arrays = job.contents.arrays
-    held = {path: leaf for path, leaf in arrays if isinstance(leaf, HeldArray) and leaf.size}
-    account = {
-        "options": repr([job.writer.__name__, job.options]),
-        "leaves": {path.quoted(): describe(leaf) for path, leaf in job.contents.leaves},
-        "tree": _digest(encode(job.contents.tree, lambda _, leaf: {"type": leaf.signature})),
-        "checksums": {path.quoted(): _checksum(leaf) for path, leaf in held.items()},
-        "shards": [list(filter(windows.volume, leaf.pieces.shards)) for leaf in held.values()],
-    }
-    holders = dict(zip(held, group.agree(account, _compare), strict=True))
-    total = sum(leaf.nbytes for leaf in held.values())
-    file_bytes = max(total // (group.count * _FILES_PER_PROCESS), MiB)
-
-    def spread(path: Path, leaf: Any) -> Any:
-        if path not in held:
-            return leaf
-        shards = {_window(spans): ranks for spans, ranks in holders[path]}
-        with blaming(path):
-            return SpreadArray(leaf, shards, file_bytes)
-
-    return map_leaves(job.contents.tree, spread)
-
-
-def _window(spans: Any) -> Window:
-    return tuple([(start, stop) for start, stop in spans])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _checksum(leaf: HeldArray) -> int | None:
-    """Of an array that is this process's alone, since nothing says that the others' are equal."""
-    if leaf.pieces.process or sum(map(windows.volume, leaf.pieces.shards)) < leaf.size:
-        return None
-    checksum = 0
-    for _, block in leaf.blocks(windows.whole(leaf.shape), Scratch()):
-        checksum = crc32c(bytes_of(block), checksum)
-    return checksum
-
-
-def _compare(accounts: list[Any]) -> list[Any]:
-    """For each array in memory, its shards with their holders."""
-    first, checksums = accounts[0], dict[str, tuple[int, int]]()
-    for rank, account in enumerate(accounts):
-        for name in first["leaves"] | account["leaves"]:
-            ours, theirs = (each["leaves"].get(name, "nothing") for each in (first, account))
-            if ours != theirs:
-                message = f"process 0 has {ours}, but process {rank} has {theirs}"
-                raise MismatchError(message, path=Path.parse(name), hint=_SAME_TREE)
-        if (account["tree"], [*account["checksums"]]) != (first["tree"], [*first["checksums"]]):
-            raise MismatchError(f"the trees of processes 0 and {rank} differ", hint=_SAME_TREE)
-        if account["options"] != first["options"]:
-            raise UsageError(f"processes 0 and {rank} save with different options")
-        for name, checksum in account["checksums"].items():
-            if checksum is not None and checksums.setdefault(name, (checksum, rank))[0] != checksum:
-                message = f"processes {checksums[name][1]} and {rank} have different values"
-                raise MismatchError(message, path=Path.parse(name), hint=_SAME_TREE)
-    found = []
-    for shards in zip(*(account["shards"] for account in accounts), strict=True):
-        holders: dict[Window, list[int]] = {}
-        for rank, own in enumerate(shards):
-            for spans in own:
-                holders.setdefault(_window(spans), []).append(rank)
-        found.append(list(holders.items()))
-    return found
 
 
 def _check_plans(plans: list[str], planned: PlannedJob) -> str:

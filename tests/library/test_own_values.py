@@ -1,0 +1,102 @@
+"""What differs between the processes of a save is stored for each, and each gets its own back."""
+
+import random
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from hypothesis import given, settings, strategies as st
+from safetensors.numpy import load_file
+
+import ptreecli as pt
+from ptreecli.errors import DamageError, RefusalError
+from tests.library.test_processes import W, part, save_from
+from tests.support import assert_same, flip_bit, normal
+
+
+def own(rank):
+    return {"mean": normal(3, rank), "position": 10 * rank, "queue": [7] * (rank + 1), "same": W}
+
+
+def whole(rank):
+    return {"w": W, "own": own(rank)}
+
+
+def save(path, count=3, **options):
+    tree_of = lambda rank: {"w": part(W, rank, count), "own": own(rank)}  # noqa: E731
+    return save_from(count, path, tree_of, **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    assert save(tmp_path / "a") == [None] * 3
+    return tmp_path / "a"
+
+
+@pytest.mark.parametrize("format", ["zarr", "ocdbt"])
+def test_each_gets_its_own_and_one_alone_gets_the_first(format, tmp_path):
+    path = tmp_path / "a"
+    assert save(path, format=format) == [None] * 3
+    pt.convert(path, tmp_path / "copy.zarr")
+    for rank in range(3):
+        assert_same(pt.load(path, like=whole(0), process=(rank, 3)), whole(rank))
+        assert_same(pt.load(tmp_path / "copy.zarr", subtree="own", process=(rank, 3)), own(rank))
+    assert_same(pt.load(path), whole(0))
+    assert pt.validate(path, strict=True).ok
+    if format == "orbax":
+        assert_same(ocp.StandardCheckpointer().restore(path), whole(0))
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text(max_size=2) | st.builds(normal, st.integers(0, 2)),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=20)
+@given(st.lists(VALUES, min_size=2, max_size=3))
+def test_any_small_trees_come_back(tmp_path_factory, trees):
+    path, count = tmp_path_factory.mktemp("own") / "a", len(trees)
+    assert save_from(count, path, trees.__getitem__) == [None] * count
+    assert_same([pt.load(path, process=(rank, count)) for rank in range(count)], trees)
+
+
+def test_generators_are_each_processs_own(tmp_path):
+    def generators(rank):
+        return [random.Random(rank), np.random.default_rng(rank)]
+
+    assert save_from(2, tmp_path / "a", generators) == [None] * 2
+    loaded = pt.load(tmp_path / "a", like=generators(5), process=(1, 2))
+    assert [each.random() for each in loaded] == [each.random() for each in generators(1)]
+
+
+@pytest.mark.remedy("process-count")
+@pytest.mark.parametrize("process", [(1, 2), (3, 4)])
+def test_another_number_of_processes_is_refused_for_those_leaves(path, process):
+    with pytest.raises(RefusalError, match=r"own\.mean, own\.position, own\.queue.*process=\(0, 1"):
+        pt.load(path, like=whole(0), process=process)
+    assert_same(pt.load(path, like=whole(1), process=(0, 1)), whole(0))
+    assert_same(pt.load(path, process=process, allow="process-count"), whole(0))
+    assert_same(pt.load(path, subtree="own.same", process=process), W)
+    with pytest.warns(pt.errors.PtreeWarning, match="ignored"):
+        assert_same(pt.load(path, like={"w": W}, extra="ignore", process=process), {"w": W})
+
+
+@pytest.mark.remedy("process-values")
+def test_a_format_with_no_room_for_them_is_refused(tmp_path):
+    outcomes = save(file := tmp_path / "a.safetensors")
+    assert [error.code for error in outcomes] == ["process-values"] * 3 and not file.exists()
+    assert save(file, allow="process-values") == [None] * 3
+    assert_same(load_file(file)["own.mean"], own(0)["mean"])
+
+
+def test_damage_to_them_is_found(tmp_path):
+    path = tmp_path / "a"
+    assert save(path, format="orbax") == [None] * 3
+    file = path / "_PROCESS_1.json"
+    flip_bit(file, file.read_bytes().index(b'"value": 10') + 10)
+    (path / "_PROCESS_2.json").unlink()
+    for rank, words in ((1, "checksum"), (2, "missing")):
+        with pytest.raises(DamageError, match=words):
+            pt.load(path, process=(rank, 3))
