@@ -11,6 +11,9 @@ from ptreecli.errors import RefusalError, UsageError
 from ptreecli.findings import Finding
 
 CODES = {
+    "damaged-input": "an input may have lost a part, and the output would pass for whole",
+    "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
+    "wrong-tape": "phasic would compute wrong answers with this tape",
     "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
     "integer-cast": "a cast to a type of whole numbers would change values that are not",
     "overflow": "a cast or arithmetic would take values out of the range of their type",
