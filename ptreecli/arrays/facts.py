@@ -15,8 +15,10 @@ _NEEDS: dict[str, set[Kept]] = {
     "sharding": {"shape"},
     "orbax_sharding": {"shape"},
     "attributes": set(),
+    "fill_value": set(),
+    "text": {"bits", "last axis"},
 }
-_NOTES = ("prng_impl", "sharding", "tie", "torch_dtype", "encoding")
+_NOTES = ("prng_impl", "sharding", "tie", "torch_dtype", "encoding", "text")
 
 
 class Facts(NamedTuple):
@@ -28,6 +30,8 @@ class Facts(NamedTuple):
     orbax_sharding: str | None = None  # Orbax's own JSON, which also orders the devices.
     attributes: str | None = None  # Those of zarr, as JSON.
     dimension_names: tuple[str | None, ...] | None = None
+    fill_value: float | str | None = None  # As zarr spells it, unless it is zero.
+    text: str | None = None  # Its rows are the code points of strings of this numpy kind.
 
     def after(self, kept: Collection[Kept], axes: Sequence[int | None] | None) -> Facts:
         """The facts of an array that is made from this one. `axes` has the axis that each of the

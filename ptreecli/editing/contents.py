@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ptreecli.editing.datasets import Labels
 from ptreecli.editing.tracing import Move, trace
 from ptreecli.formats.contents import Contents, named_in
 from ptreecli.formats.folder.layout import ModelFiles
 from ptreecli.formats.orbax.items import Items
 from ptreecli.formats.torch.nesting import Dictionaries
-from ptreecli.formats.zarr.groups import GroupAttributes
 from ptreecli.lazy.ties import update_ties
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 
-_FOLLOWERS = (ModelFiles(), Items(), Dictionaries(), GroupAttributes())
+_FOLLOWERS = (ModelFiles(), Items(), Dictionaries(), Labels())
 
 
 def subtree(contents: Contents, text: str) -> Contents:

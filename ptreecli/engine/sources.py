@@ -80,7 +80,13 @@ def check_sources(arrays: Arrays, budget: int) -> None:
         if found.severity == "error":
             where = {"file": found.file, "path": found.path, "hint": found.hint}
             raise DamageError(found.message, code=found.code, chunk=found.chunk, **where)
-    warn_of(findings)
+    # A dataset's writer leaves out the chunks that hold no data.
+    labelled = (
+        {path for path, x in arrays if x.facts.dimension_names or not x.shape}
+        if findings
+        else set()
+    )
+    warn_of(x for x in findings if not (x.code == "absent-chunks" and x.path in labelled))
     path, leaf = max(arrays, key=lambda array: array[1].overhead, default=(None, None))
     if path is not None and leaf is not None and leaf.overhead > budget:
         message = (

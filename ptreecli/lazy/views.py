@@ -21,17 +21,17 @@ class SlicedArray(ArrayLeaf):
 
     def __init__(self, source: ArrayLeaf, picks: Sequence[range | int]) -> None:
         super().__init__(source.element, tuple([len(p) for p in picks if isinstance(p, range)]))
-        self.inputs, self._fixed, self._picks = (source,), source.fixed, picks
+        self.inputs, self._fixed, self.picks = (source,), source.fixed, picks
 
     def pins(self, window: Window, block: int) -> Iterable[Hashable]:
         return self.inputs[0].pins(_cover(self._ranges(window)), block)
 
     def fingerprint(self) -> object:
-        return repr(self._picks)
+        return repr(self.picks)
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
         ranges = self._ranges(window)
-        out = out[(*[slice(None) if isinstance(p, range) else None for p in self._picks], ...)]
+        out = out[(*[slice(None) if isinstance(p, range) else None for p in self.picks], ...)]
         if all(taken.step == 1 for taken in ranges):
             self.inputs[0].fill(_cover(ranges), out, scratch)
             return
@@ -47,7 +47,7 @@ class SlicedArray(ArrayLeaf):
         spans = iter(window)
         return [
             pick[slice(*next(spans))] if isinstance(pick, range) else range(pick, pick + 1)
-            for pick in self._picks
+            for pick in self.picks
         ]
 
 

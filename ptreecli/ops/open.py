@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ptreecli.editing.contents import subtree, with_ties
+from ptreecli.editing.datasets import with_coordinates
 from ptreecli.engine.sources import warn_of
 from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
@@ -16,11 +17,24 @@ from ptreecli.formats.accounting import account, is_carried
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import path_of
 from ptreecli.formats.detect.examine import examine, pick_step, run_of
+from ptreecli.formats.orbax.items import LOST_ITEM
+from ptreecli.formats.orbax.run_metadata import with_run_metadata
 from ptreecli.ops.runs.steps import StepChoice, resolve_step
+from ptreecli.refusals import refuse_finding
 from ptreecli.storage.locate import locate
 from ptreecli.tree import surgery
 from ptreecli.tree.patterns import Pattern, find
 from ptreecli.tree.surgery import across_dots, split_keys
+
+# What loaders pass over too, so that the tree is the one that they get.
+_HARMLESS = (
+    "stale-index",
+    "stale-walk",
+    "stray-file",
+    "missing-index",
+    "passed-over",
+    "guessed-dtype",
+)
 
 Where = str | os.PathLike[str]
 
@@ -66,6 +80,8 @@ def open_all(
         _insist_sound(checkpoint)
         if with_companions:
             account(checkpoint, selection.carry)
+            if checkpoint.format == "orbax":
+                checkpoint.contents = with_run_metadata(checkpoint.contents, checkpoint.location)
         checkpoints.append(checkpoint)
     for pattern in selection.carry:
         if not any(is_carried(key, pattern) for each in checkpoints for key in each.contents.files):
@@ -74,8 +90,13 @@ def open_all(
     name_items(checkpoints)
     if any(selection[1:]):
         narrow(checkpoints, selection)
-    for checkpoint in checkpoints if needs_all else ():
-        checkpoint.insist_on(checkpoint.tree)
+    for checkpoint in checkpoints:
+        if needs_all:
+            checkpoint.insist_on(checkpoint.tree)
+        if needs_all and with_companions:
+            _refuse_doubts(checkpoint)
+        else:
+            warn_of(checkpoint.findings)
     return checkpoints
 
 
@@ -119,8 +140,13 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
         for checkpoint, matched in zip(checkpoints, matching, strict=True):
             if texts:
                 tree = across_dots(partial(edit, patterns=matched), checkpoint.tree)
-                checkpoint.contents = with_ties(checkpoint.contents, tree)
-                checkpoint.update(is_part=checkpoint.contents.is_part or edit is surgery.select)
+                whole, checkpoint.contents = (
+                    checkpoint.contents,
+                    with_ties(checkpoint.contents, tree),
+                )
+                if edit is surgery.select:
+                    checkpoint.contents = with_coordinates(checkpoint.contents, whole)
+                    checkpoint.update(is_part=True)
 
 
 def _drop_companions(checkpoint: Checkpoint, pattern: Pattern) -> int:
@@ -142,5 +168,23 @@ def _insist_sound(checkpoint: Checkpoint) -> None:
         if len(checkpoint.faults) > 1:
             fault.hint = f"{fault.hint or ''} `ptree validate` lists the other faults.".lstrip()
         raise fault
-    if checkpoint.findings:
-        warn_of(checkpoint.findings)
+
+
+def _refuse_doubts(checkpoint: Checkpoint) -> None:
+    """An output would pass for whole, although its input may not be."""
+    contents, harmless = checkpoint.contents, []
+    for found in checkpoint.findings:
+        is_beside = found.code in ("missing-item", "missing-file")
+        if found.code in _HARMLESS or (
+            found.code == "unfinished"
+            and checkpoint.step is not None
+            and not f"{found.file}/".startswith(f"{checkpoint.location}/")
+        ):
+            harmless.append(found)
+        elif found.code == "missing-item" and not any(
+            x.reason == LOST_ITEM for x in contents.left_out
+        ):
+            continue  # The user has dropped it.
+        elif not (is_beside and contents.is_part):
+            refuse_finding(found._replace(code="damaged-input"))
+    warn_of(harmless)

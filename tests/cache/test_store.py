@@ -100,16 +100,19 @@ def test_components_are_saved_when_asked_or_when_phasic_would_use_them(ptree, ro
     assert save("--force")["saved"] > 4
 
 
-def test_twin_components_of_one_graph_are_reported(ptree, tmp_path):
+@pytest.mark.remedy("wrong-tape")
+def test_twin_components_that_would_share_a_tape_are_refused(ptree, refused, root, tmp_path):
     def ring(a, b, c, order):
         return [*[(a, b, 1.0), (a, c, 2.0)][::order], (b, c, 1.0), (c, a, 1.0), (c, 7, 1.0)]
 
     graph = chain(8, ring(1, 2, 3, 1) + ring(4, 5, 6, -1), start=[(1, 0.5), (4, 0.5)])
     graph["states"] = [[0], [1], [2], [3], [1], [2], [3], [9]]
     (tmp_path / "twins.json").write_text(json.dumps(graph))
-    outcome = ptree("cache", "save", "twins.json", "--components", "--force", status=1)
-    assert "blocked  1 component tape" in outcome.out
-    assert "two components" in outcome.err
+    command = ("cache", "save", "twins.json")
+    assert "two components" in refused("wrong-tape", root / TAPES, *command, "--components")
+    ptree(*command, "--no-components")
+    (verdict,) = cache.validate(graph="twins.json")
+    assert not verdict.findings and "residual test passed" in verdict.notes[0]
 
 
 def test_ls_names_the_file_that_a_tape_was_saved_from(ptree, root):

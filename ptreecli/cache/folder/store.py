@@ -36,6 +36,7 @@ from ptreecli.cache.tapes.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tapes.tape import Tape, build
 from ptreecli.cache.tapes.writer import write_tape
 from ptreecli.errors import StorageError, UsageError, reporting, warn
+from ptreecli.refusals import refuse
 from ptreecli.storage.local.atomic_file import atomic_file
 
 Status = Literal["saved", "reused", "blocked"]
@@ -102,33 +103,41 @@ def publish_components(
     outcomes = Counter[Status]()
     if not (is_hierarchical() if wanted is None else wanted):
         return outcomes
-    smallest, programs = smallest_component(), {}
-    shapes: dict[str, set[bytes]] = {}  # several for a key if two components are twins
-    for key, topology in component_graphs(graph):
-        shape, seen = (
-            topology.degrees.tobytes() + topology.targets.tobytes(),
-            shapes.setdefault(key, set()),
-        )
-        if topology.vertices < smallest or shape in seen:
-            continue
+    for key, topology in _components(graph).items():
         path = tape_path(root, key, is_component=True)
-        found = None if force and not seen else _look_up(topology, path)
+        found = None if force else _look_up(topology, path)
         if found is None:
-            if shape not in programs:
-                programs[shape] = assemble(topology)
-            write_tape(path, programs[shape], 3, 0)
-        elif isinstance(found, TapeError) and seen:
-            warn(
-                f"{path} must serve two components whose edges differ in order, and is "
-                "wrong for one: do not use phasic's hierarchical mode with its cache on this graph"
-            )
+            write_tape(path, assemble(topology), 3, 0)
         elif isinstance(found, TapeError):
             _warn_of_conflict(found)
-        seen.add(shape)
         outcomes[
             "saved" if found is None else "blocked" if isinstance(found, TapeError) else "reused"
         ] += 1
     return outcomes
+
+
+def check_components(graph: Graph, *, wanted: bool | None) -> None:
+    """Refuse before anything is published, if `publish_components` would."""
+    if is_hierarchical() if wanted is None else wanted:
+        _components(graph)
+
+
+def _components(graph: Graph) -> dict[str, Topology]:
+    """Those that get a tape, by key. Twins share a key, so one tape must be right for both."""
+    first, checked, smallest = dict[str, Topology](), set[bytes](), smallest_component()
+    for key, topology in component_graphs(graph):
+        shape = key.encode() + topology.degrees.tobytes() + topology.targets.tobytes()
+        if topology.vertices < smallest or shape in checked:
+            continue
+        checked.add(shape)
+        try:
+            if first.setdefault(key, topology) is not topology:
+                check_answers(assemble(first[key]), topology)
+        except TapeError:
+            message = "two components differ in the order of their edges, but would share a tape"
+            hint = "Save it with `components=False`, and keep phasic's hierarchical mode off."
+            refuse("wrong-tape", message, file=graph._source, hint=hint)
+    return first
 
 
 def export(
@@ -140,7 +149,8 @@ def export(
         if name.key != (key_as_component(graph) if name.is_component else graph.key):
             raise UsageError("this is the name of another graph's tape", file=path)
     elif graph._doubts.order:
-        warn(f"this tape may not suit phasic's graph: {graph._doubts.order}")
+        message = f"this tape may not suit phasic's graph: {graph._doubts.order}"
+        refuse("wrong-tape", message, file=graph._source, hint=EXPORT_HINT)
     tape = build(graph)
     return Publication(tape, path, "saved", tape.save(path, revision=revision, anchors=anchors))
 

@@ -9,6 +9,7 @@ from ptreecli.formats.contents import Contents, Follower, named_in
 from ptreecli.tree.paths import Path
 
 HOME = "orbax"
+LOST_ITEM = "this item is missing or damaged"
 
 
 class Items(Follower):

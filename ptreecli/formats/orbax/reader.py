@@ -13,6 +13,7 @@ from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.common.unfinished import is_unfinished, unfinished
 from ptreecli.formats.contents import Attachment
 from ptreecli.formats.orbax import files
+from ptreecli.formats.orbax.items import LOST_ITEM
 from ptreecli.formats.orbax.tree import TreeReader, looks_like_tree_file
 from ptreecli.storage.ocdbt import MANIFEST
 from ptreecli.tree.nodes import Json
@@ -132,7 +133,7 @@ def _missing_item(step: Probe, name: str) -> DamageError:
 def _skip_item(checkpoint: Checkpoint, name: str, error: DamageError) -> None:
     """Report an item that is lost but is no tree. Orbax also loads the others without it."""
     checkpoint.findings.append(Finding.of(error))
-    checkpoint.leave_out(LeftOut(name, "this item is missing or damaged"))
+    checkpoint.leave_out(LeftOut(name, LOST_ITEM))
 
 
 def _is_tree(probe: Probe) -> bool:

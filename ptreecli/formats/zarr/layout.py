@@ -116,7 +116,7 @@ class Layout(NamedTuple):
             "data_type": self.element.name,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.file)}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": zero_fill(self.element),
+            "fill_value": zero_fill(self.element) if self.fill is None else self.fill,
             "codecs": codecs,
         }
 

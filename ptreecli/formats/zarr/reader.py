@@ -12,6 +12,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing, read_object
 from ptreecli.formats.common.probe import Probe
+from ptreecli.formats.zarr import labels
 from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.formats.zarr.attributes import with_attributes
 from ptreecli.formats.zarr.audit import Audit
@@ -34,12 +35,15 @@ from ptreecli.formats.zarr.layout import (
     parse_layout,
 )
 from ptreecli.formats.zarr.native import nodes, reader as native
+from ptreecli.formats.zarr.text import read_text, text_kind
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_LEAVES, MAX_MANIFEST_BYTES, check_limit
 from ptreecli.storage.mounted import outermost
 from ptreecli.storage.parallel import ask_each
 from ptreecli.storage.store import Location
 from ptreecli.tree.nodes import Names, Opaque
 from ptreecli.tree.paths import MAX_DEPTH, Key, Path, natural_key
+from ptreecli.tree.surgery import graft_all
 
 
 def read(probe: Probe) -> Checkpoint:
@@ -97,6 +101,9 @@ class _Hierarchy:
             with checkpoint.noting_faults(path_of(key)):
                 self._add(key)
         checkpoint.update(metadata=self._groups.get((), {}), attributes=self._groups)
+        self._fix_coordinates()
+        if isinstance(checkpoint.tree, ArrayLeaf):
+            checkpoint.contents = checkpoint.contents.with_layout("zarr", {"array": True})
         checkpoint.details.append("v3" if V3_METADATA in self._files else "v2")
         checkpoint.stored_bytes = sum(stamp.size for stamp in self._files.values())
         checkpoint.owns = self._owns
@@ -104,6 +111,16 @@ class _Hierarchy:
         audit = Audit(self._root, self._files, self._documents)
         checkpoint.add_audit(lambda: stray_chunks(self._files, self._opened, self._arrays))
         checkpoint.add_audit(audit.findings)
+
+    def _fix_coordinates(self) -> None:
+        """They are no weights, and nor are times: a cast or a mean must leave them alone."""
+        arrays = labels.labelled(self._checkpoint.contents.arrays)
+        times = [
+            p for p, x in arrays.items() if " since " in str(labels.attributes_of(x).get("units"))
+        ]
+        paths = labels.coordinates(arrays, self._groups).union(times)
+        if fixed := [(path, arrays[path].annotated(fixed=True)) for path in paths]:
+            self._checkpoint.tree = graft_all(self._checkpoint.tree, fixed, replace=True)
 
     def _fetch(self, key: str) -> None:
         with self._checkpoint.noting_faults(path_of(key)):
@@ -162,6 +179,10 @@ class _Hierarchy:
                 self._opened[folder] = path, node
             except UnsupportedArrayError as error:
                 node = Opaque(error.message)
+                if (
+                    document.get("dimension_names") or "_ARRAY_DIMENSIONS" in attributes
+                ) and text_kind(document):
+                    node = read_text(self._root / folder, document, attributes)
         elif kind != "group" or document.get("zarr_format") not in (2, 3):
             raise malformed(file, "this is neither a zarr array nor a group")
         if not path:

@@ -15,6 +15,7 @@ from ptreecli.arrays.windows import Shape, Window
 from ptreecli.engine.steps import Advance, Part, Session, Step
 from ptreecli.formats.writer import WriteOptions
 from ptreecli.formats.zarr.array import ABSENT_ENTRY, ChunkedArray, Index
+from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.formats.zarr.chunking import FILE_BYTES, kept_layout, new_layout
 from ptreecli.formats.zarr.compression import compressed
 from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
@@ -43,6 +44,8 @@ class ArrayPlan:
         kept = kept_layout(leaf, options, tile, most)
         self.path, self.leaf = path, leaf
         self.layout = kept or new_layout(leaf, options, tile, most)
+        if leaf.facts.fill_value is not None:
+            self.layout = self.layout._replace(fill=fields_of(leaf).get("fill_value"))
         self._prefix = folder if not folder or folder.endswith("/") else folder + "/"
         self._step: type[_FileStep] = _CopyFile if kept else _EncodeFile
         if kept and options.link and not session.batch and _can_link(leaf, kept):

@@ -23,9 +23,11 @@ from ptreecli.lazy.memory import as_leaf
 from ptreecli.models.quantization import dequantized
 from ptreecli.models.refit import with_stated_dtype
 from ptreecli.ops.open import Where, open_checkpoint
+from ptreecli.tree.branches import lookup
+from ptreecli.tree.nodes import ABSENT
 from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import Pattern, split_assignment
-from ptreecli.tree.stored import map_leaves
+from ptreecli.tree.stored import leaves, map_leaves, plain
 from ptreecli.tree.values import dtype_name, has_dtype, shape_of
 
 
@@ -80,6 +82,9 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
         return Edited(contents)
     tree, spared, one_way = contents.tree, list[Path](), list[tuple[str, Path]]()
     for step in _steps_of(edits):
+        if isinstance(step.edit, Set) and (item := _item_of(step.edit.pattern, contents)):
+            contents = _set_in_item(contents, item, step)
+            continue
         done = run(tree, [_within_item(step, contents.with_tree(tree))])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
     result, moves = edited(contents, tree)
@@ -89,6 +94,27 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
     if edits.like is not None:
         result = conform(result, open_checkpoint(edits.like))
     return Edited(with_stated_dtype(result) if edits.cast else result, moves, spared, one_way)
+
+
+def _item_of(pattern: Pattern, contents: Contents) -> str | None:
+    """The item of an Orbax step that a path leads into, unless that is a tree."""
+    name = None if pattern.holes else next(map(str, pattern.fill({}).keys), None)
+    others = {key.partition("/")[0] for key, file in contents.files.items() if file.home == "orbax"}
+    is_item = name in {*contents.attachments, *others}
+    return name if name and is_item and lookup(contents.tree, Path(name))[1] is ABSENT else None
+
+
+def _set_in_item(contents: Contents, name: str, step: RecipeStep) -> Contents:
+    if name not in contents.attachments:
+        message = f"the item {name!r} is neither a tree nor JSON, so ptree cannot edit it"
+        raise UsageError(message, file=step.label)
+    item = contents.attachments[name]
+    document = plain(run({name: item.value}, [step]).tree)[name]
+    if any(has_dtype(leaf) for _, leaf in leaves(document)):
+        raise UsageError(f"the item {name!r} is JSON, which has no dtypes", file=step.label)
+    return contents.replace(
+        attachments={**contents.attachments, name: item._replace(value=document)}
+    )
 
 
 def _leaf_json(placed: Placed) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.editing.arithmetic.roles import lora_factors, scales_of
+from ptreecli.editing.datasets import without_repeated_coordinates
 from ptreecli.errors import MergeError, warn
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
@@ -48,7 +49,7 @@ def _differ(change: Change) -> bool:
 
 def union(inputs: Sequence[Contents], *, overwrite: bool) -> Union:
     try:
-        tree, changes = merge_with_report([each.tree for each in inputs], overwrite)
+        tree, changes = merge_with_report(without_repeated_coordinates(inputs), overwrite)
     except MergeError as error:
         if any(conflict.needs_overwrite for conflict in error.conflicts):
             error.hint = (

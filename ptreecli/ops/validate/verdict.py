@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.sources import Arrays, find_faults
+from ptreecli.engine.zeros import find_zeros
 from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.findings import Finding, LeftOut, Verdict
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
@@ -18,7 +19,6 @@ from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.validate.contents import Verified, non_finite, verify
 from ptreecli.ops.validate.folder import Beside
 from ptreecli.ops.validate.published import check_published
-from ptreecli.ops.validate.zeros import find_zeros
 from ptreecli.storage.store import Location
 from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import Path, listing

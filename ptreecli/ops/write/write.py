@@ -13,6 +13,7 @@ from ptreecli.findings import LeftOut
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import UNWRITABLE_SUFFIXES, WRITABLE, Format
 from ptreecli.formats.folder.layout import naming_its_weights
+from ptreecli.formats.orbax import run_metadata
 from ptreecli.formats.writer import WriteOptions
 from ptreecli.models.refit import refit, without_broken_state
 from ptreecli.ops.open import Where
@@ -118,6 +119,8 @@ def write(contents: Contents, path: Where, output: Output) -> Written:
     job = checked_job(contents, path, output)
     done, arrays = run_job(job), job.contents.arrays
     format = output.format_for(job.target.name)
+    if format == "orbax" and not output.dry_run:
+        run_metadata.publish(job.contents, job.target)
     keeping = output.keep_sharding
     remarks = lost_shardings(job.contents, keeping=keeping) if format == "orbax" else []
     if output.link and not done.estimate.linked:
@@ -160,7 +163,6 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         contents = refit(
             without_kept(in_place_of(contents, old), old) if old else contents, output.config
         )
-        check(contents)
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)
@@ -170,6 +172,8 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         contents = naming_its_weights(contents, suffix, output.max_shard_size)
     if not writer.holds_everything:
         warn_of_encodings(contents)
+    check(contents, writer, has_config=bool(suffix or writer.holds_everything))
+    contents = run_metadata.placed(contents, target) if format.name == "orbax" else contents
     replaces = replaced_in(old, contents) if old else {}
     modes = output.force, output.dry_run, output.resume, output.in_place
     return Job(contents, target, writer, options, executor, *modes, replaces)

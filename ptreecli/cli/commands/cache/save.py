@@ -6,7 +6,13 @@ from collections import Counter
 
 import click
 
-from ptreecli.cache.folder.store import Status, export, publish, publish_components
+from ptreecli.cache.folder.store import (
+    Status,
+    check_components,
+    export,
+    publish,
+    publish_components,
+)
 from ptreecli.cache.graphs.graph import EXPORT_HINT
 from ptreecli.cache.graphs.graph_json import read_graph
 from ptreecli.cli.options.cache import (
@@ -18,7 +24,7 @@ from ptreecli.cli.options.cache import (
     root_option,
 )
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import output_options
+from ptreecli.cli.options.common import allow_option, output_options
 from ptreecli.cli.render import terminal
 from ptreecli.cli.render.cache import note_if_switched_off, warn_if_lowered
 from ptreecli.cli.render.terminal import printable
@@ -43,6 +49,7 @@ _ASSUMED = (
     "[default: if $PHASIC_HIERAR_ELIMINATION is 1]",
 )
 @click.option("--force", is_flag=True, help="Replace the entry or file that is there.")
+@allow_option
 @root_option
 @output_options
 def save(
@@ -82,6 +89,7 @@ def save(
         graph = read_graph(file, discrete=discrete)
         parts = Counter[Status]()
         if output is None:
+            check_components(graph, wanted=components)
             tape, path, status, written = publish(graph, root, force=force)
             parts = publish_components(graph, root, wanted=components, force=force)
         else:

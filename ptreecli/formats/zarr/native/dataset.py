@@ -6,6 +6,7 @@ The chunks have checksums all the same.
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.formats.zarr.layout import V3_METADATA
 from ptreecli.formats.zarr.native.nodes import GROUP
 from ptreecli.formats.zarr.steps import ArrayPlan
+from ptreecli.formats.zarr.text import encode_text
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.nodes import Names
@@ -24,20 +26,18 @@ from ptreecli.tree.paths import Path
 
 
 def is_dataset(contents: Contents) -> bool:
-    """Whether it has dimension names, and plain zarr can hold all of it."""
+    """Whether it has dimension names or was a plain array, and plain zarr can hold all of it."""
     if contents.files or contents.attachments or contents.items:
         return False
-    return any(x.facts.dimension_names for _, x in contents.arrays) and _is_plain(contents.tree)
+    is_lone = isinstance(contents.tree, ArrayLeaf) and bool(contents.layout.get("zarr"))
+    is_labelled = any(leaf.facts.dimension_names for _, leaf in contents.arrays)
+    return (is_lone or is_labelled) and _is_plain(contents.tree)
 
 
 def _is_plain(node: Any) -> bool:
     if isinstance(node, Names):
         return all(_is_name(key) and _is_plain(child) for key, child in node.items())
-    return (
-        isinstance(node, ArrayLeaf)
-        and not node.facts.notes
-        and node.fixed != node.element.is_weight
-    )
+    return isinstance(node, ArrayLeaf) and node.facts.notes.keys() <= {"text"}
 
 
 def _is_name(key: str) -> bool:
@@ -54,7 +54,11 @@ class DatasetWriter(Writer):
             for keys in [path.keys[:depth] for depth in range(len(path) + 1)]:
                 group = GROUP | {"attributes": dict(attributes.get(keys, {}))}
                 self._documents.setdefault(_key(Path.of(keys)), group)
-            if isinstance(leaf, ArrayLeaf):
+            if isinstance(leaf, ArrayLeaf) and leaf.facts.text:
+                self._documents[_key(path)], chunks = encode_text(leaf)
+                puts = [Put(posixpath.join(_key(path), key), data) for key, data in chunks.items()]
+                self.steps += [(Session(), put) for put in puts]
+            elif isinstance(leaf, ArrayLeaf):
                 plan = ArrayPlan(path, leaf, _key(path), options, Session())
                 self._documents[_key(path)] = plan.layout.to_json() | fields_of(leaf)
                 self.steps += [(Session(), step) for step in plan.steps()]

@@ -49,7 +49,7 @@ def find_zeros(arrays: Arrays) -> Iterator[Finding]:
                     f"the file turns to zeros at byte {start:,}, for {format_size(stop - start)}, "
                     "as it does when a download or a copy stops partway"
                 )
-                yield Finding("warning", "zeroed", message, str(file), lost, hint=FETCH_AGAIN)
+                yield Finding("error", "zeroed", message, str(file), lost, hint=FETCH_AGAIN)
                 break
 
 
