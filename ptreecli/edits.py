@@ -159,12 +159,13 @@ def combine(
     *,
     base: Any = None,
     weights: Sequence[float] | None = None,
-    density: float | None = None,
+    density: float | Sequence[float] | None = None,
     seed: int | None = None,
 ) -> Any:
     """Merge the weights of trees that are alike: by `average` or `slerp`, or with a `base` by
-    `task`, `ties` or `dare`. Other leaves come from the base, or else from the last tree."""
+    `task`, `ties`, `dare` or `dare-ties`. Other leaves come from the base, else from the last."""
     checked = methods.Method.checked(method, len(trees), base is not None, weights, density, seed)
+    checked.check_base(base is not None)
     named = {"the base": base} if base is not None else {}
     named |= {f"tree {n}": tree for n, tree in enumerate(trees)}
     return _on_leaves(

@@ -69,12 +69,12 @@ class Pad(Edit):
         return Pad(patterns, sizes, fill.strip() if colon else "zeros")
 
     def apply(self, tree: Any) -> Any:
-        return edit_matches(tree, self.patterns, self._padded)
+        return edit_matches(tree, self.patterns, self.padded)
 
     def inverse(self) -> Edit:
         raise no_inverse("the old shape is not known", "Undo it with a slice step.")
 
-    def _padded(self, leaf: ArrayLeaf) -> ArrayLeaf:
+    def padded(self, leaf: ArrayLeaf) -> ArrayLeaf:
         if len(self.shape) > leaf.ndim:
             raise UsageError(f"the shape has more axes than {leaf.signature}")
         for axis, extent in enumerate(self.shape):

@@ -140,6 +140,34 @@ def test_dare_gives_the_same_bits_however_it_is_run(ptree, tmp_path):
         assert (kept & (independent == 4)).mean() == pytest.approx(1 / 16, abs=0.005)
 
 
+@pytest.mark.parametrize("method", ["ties", "dare", "dare-ties"])
+def test_each_input_has_its_own_density(ptree, tmp_path, method):
+    change, halves = 1 + np.arange(40_000, dtype="f4"), np.eye(2, dtype="f4")[:, :, None]
+    trees = [{"w": half * change} for half in (0 * halves[0], *halves)]
+    base, a, b = (saved(tmp_path / str(n), tree) for n, tree in enumerate(trees))
+    how = ("--method", method, "--base", base, "--density", "0.2,0.4", "--json")
+    assert ptree("merge", a, b, *how, "-o", tmp_path / "out").json["density"] == [0.2, 0.4]
+    gains = pt.load(tmp_path / "out")["w"] / change
+    # Each input changes only half of the elements, and the largest are all among those.
+    wanted = ([0.4, 0.8], [1, 1]) if method == "ties" else ([0.2, 0.4], [5, 2.5])
+    assert (gains != 0).mean(1) == pytest.approx(wanted[0], abs=0.01)
+    assert gains.max(1) == pytest.approx(wanted[1])
+
+
+def test_dare_ties_elects_signs_among_what_it_keeps():
+    zero, one = np.zeros(100_000), np.ones(100_000)
+    found = pt.edits.combine([one, -3 * one], "dare-ties", base=zero, density=0.5)
+    values, counts = np.unique(found, return_counts=True)
+    assert values.tolist() == [-6, 0, 2]
+    assert counts / found.size == pytest.approx([0.5, 0.25, 0.25], abs=0.01)
+
+
+def test_inputs_with_no_weights_are_refused(ptree, tmp_path):
+    a = saved(tmp_path / "a", {"ids": np.arange(3)})
+    message = ptree("merge", a, a, "--average", "-o", tmp_path / "out", status=2).err
+    assert "no floating weights" in message
+
+
 def test_a_cast_takes_the_result_before_it_is_rounded(ptree, tmp_path):
     a = saved(tmp_path / "a", {"w": np.array([256], BF16)})
     b = saved(tmp_path / "b", {"w": np.array([1], "f4")})
@@ -167,6 +195,8 @@ def test_masks_and_counters_stay_those_of_the_base(ptree, tmp_path, method):
         ("--method ties --base {a} --density 0", "above 0 and at most 1"),
         ("--method dare --base {a} --density 1.5", "above 0 and at most 1"),
         ("--method dare --base {a} --density nan", "above 0 and at most 1"),
+        ("--method ties --base {a} --density 1,1,1", "--density has 3 numbers for 2 inputs"),
+        ("--method ties --base {a} --density half", "not a list of numbers"),
         ("--method ties --base {a} --weights 1,-1", "not negative"),
         ("--method task --base {a} --weights 1,1,1", "has 3 numbers for 2 inputs"),
         ("--method task --base {a} --density 0.5", "takes no --density"),

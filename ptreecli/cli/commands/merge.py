@@ -36,11 +36,11 @@ from ptreecli.tree.paths import Path, listing
 @click.option("--weights", metavar="W,...", help="One for each input; equal by default.")
 @click.option(
     "--density",
-    type=float,
-    metavar="D",
-    help=f"For ties and dare: the share of each change to keep; {DEFAULT_DENSITY} by default.",
+    metavar="D,...",
+    help="The share of a change that ties and dare keep: one number, or one for each input; "
+    f"{DEFAULT_DENSITY} by default.",
 )
-@click.option("--seed", type=int, metavar="N", help="For dare; 0 by default.")
+@click.option("--seed", type=int, metavar="N", help="For dare and dare-ties; 0 by default.")
 @click.option(
     "--lora",
     metavar="ADAPTER[=SCALE]",
@@ -110,7 +110,7 @@ def _print_arithmetic(combined: Combined) -> None:
     weights = ", ".join(f"{weight:.3g}" for weight in method.shares)
     density = f" and density {method.density}" if method.density else ""
     click.echo(f"  {what}, with weights {weights}{density}")
-    _print_paths("from the base" if combined.has_base else "from the last input", combined.copied)
+    _print_paths("from the base" if method.has_base else "from the last input", combined.copied)
 
 
 def _print_changes(merged: Union) -> None:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.editing.arithmetic import formulas
+from ptreecli.arrays.deferred import np
+from ptreecli.editing.arithmetic import formulas, scaling
 from ptreecli.editing.arithmetic.roles import is_counter, lora_factors, refuse_quantized
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.lazy.derived import StatisticArray
 from ptreecli.lazy.elementwise import Formula
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
+from ptreecli.lazy.memory import as_leaf
+from ptreecli.refusals import refuse
 from ptreecli.tree.align import align
 from ptreecli.tree.merge import Conflict, conflict_error
 from ptreecli.tree.nodes import Names, describe, unnoted
@@ -21,8 +24,11 @@ from ptreecli.tree.stored import map_leaves
 from ptreecli.tree.values import same_type, shape_of
 from ptreecli.units import plural
 
-_WITH_BASE = ("task", "ties", "dare")
-METHODS = (*_WITH_BASE, "slerp")
+_RANDOM = ("dare", "dare-ties")
+_ON_VECTORS = ("task", "ties", *_RANDOM)
+_WITH_BASE = (*_ON_VECTORS, "stock")
+_RELATIVE = ("average", "ties", "slerp")
+METHODS = (*_ON_VECTORS, "slerp")
 DEFAULT_DENSITY = 0.5
 
 
@@ -32,10 +38,14 @@ class Input(NamedTuple):
 
 
 class Method(NamedTuple):
-    name: str  # `average`, or one of `METHODS`.
+    name: str  # `average`, `sum`, `stock`, or one of `METHODS`.
     weights: Sequence[float]
-    density: float | None = None
+    densities: Sequence[float] = ()
     seed: int | None = None
+    rescale: bool = False  # What is kept of a task vector makes up for what is not.
+    normalize: bool = False  # The task vectors that agree in sign are averaged, and not summed,
+    scale: float = 1.0  # and then multiplied by this.
+    by_row: bool = False  # For `stock`.
 
     @staticmethod
     def checked(
@@ -43,41 +53,57 @@ class Method(NamedTuple):
         count: int,
         has_base: bool,
         weights: Sequence[float] | None = None,
-        density: float | None = None,
+        density: float | Sequence[float] | None = None,
         seed: int | None = None,
     ) -> Method:
         """For `count` inputs besides the base, with its defaults filled in."""
         if name not in ("average", *METHODS):
             raise UsageError(f"there is no method {name!r}", hint=f"Known: {', '.join(METHODS)}.")
-        if name in _WITH_BASE and not has_base:
-            hint = "Name the model that the inputs were tuned from with `base`."
-            raise UsageError(f"the method {name} needs a base", hint=hint)
-        takers = {"base": _WITH_BASE, "density": ("ties", "dare"), "seed": ("dare",)}
+        takers = {"base": _ON_VECTORS, "density": ("ties", *_RANDOM), "seed": _RANDOM}
         for option, value in {"base": has_base or None, "density": density, "seed": seed}.items():
             if value is not None and name not in takers[option]:
                 hint = f"It is for {', '.join(takers[option])}."
                 raise UsageError(f"the method {name} takes no `{option}`", hint=hint)
         if not count or (name == "slerp" and count != 2):
             raise UsageError(f"the method {name} cannot merge {plural(count, 'input')}")
-        if density is not None and not 0 < density <= 1:
-            raise UsageError(f"`density` must be above 0 and at most 1, not {density}")
         weights = [1.0] * count if weights is None else [*map(float, weights)]
-        if len(weights) != count:
-            hint = "Give one for each input, and none for the base."
-            message = f"`weights` has {plural(len(weights), 'number')} for {plural(count, 'input')}"
-            raise UsageError(message, hint=hint)
+        densities = [*map(float, np.ravel(DEFAULT_DENSITY if density is None else density))]
+        densities *= count if len(densities) == 1 else 1
+        for option, numbers in {"weights": weights, "density": densities}.items():
+            if len(numbers) != count:
+                amounts = f"{plural(len(numbers), 'number')} for {plural(count, 'input')}"
+                hint = "Give one for each input, and none for the base."
+                raise UsageError(f"`{option}` has {amounts}", hint=hint)
+        for each in densities:
+            if not 0 < each <= 1:
+                raise UsageError(f"`density` must be above 0 and at most 1, not {each}")
         if not all(map(math.isfinite, weights)):
             raise UsageError("`weights` must be finite")
-        if name not in ("task", "dare") and (min(weights) < 0 or not any(weights)):
+        if name in _RELATIVE and (min(weights) < 0 or not any(weights)):
             raise UsageError(f"for {name}, `weights` must be not negative, and not all zero")
-        if name in takers["density"]:
-            density = density or DEFAULT_DENSITY
-        return Method(name, weights, density, (seed or 0) if name == "dare" else None)
+        if name in _RANDOM:
+            return Method(name, weights, densities, seed or 0, rescale=True)
+        return Method(name, weights, densities if name == "ties" else (), normalize=True)
+
+    def check_base(self, is_given: bool) -> None:
+        """Not part of `checked`, since adapters are task vectors already, and need none."""
+        if self.has_base and not is_given:
+            hint = "Name the model that the inputs were tuned from with `base`."
+            raise UsageError(f"the method {self.name} needs a base", hint=hint)
+
+    @property
+    def has_base(self) -> bool:
+        return self.name in _WITH_BASE
+
+    @property
+    def density(self) -> float | Sequence[float] | None:
+        """One number, if all inputs have the same."""
+        return self.densities if len({*self.densities}) > 1 else min(self.densities, default=None)
 
     @property
     def shares(self) -> list[float]:
         """The weights, made to sum to 1 if they are relative."""
-        if self.name in ("task", "dare"):
+        if self.name not in _RELATIVE:
             return list(self.weights)
         relative = [weight / max(self.weights) for weight in self.weights]
         return [weight / math.fsum(relative) for weight in relative]
@@ -89,22 +115,21 @@ class Combined(NamedTuple):
     computed: Sequence[Path]
     copied: Sequence[Path]  # From the base, or else from the last input.
 
-    @property
-    def has_base(self) -> bool:
-        return self.method.name in _WITH_BASE
-
     def to_json(self) -> dict[str, Any]:
-        name, _, density, seed = self.method
+        name, density, seed = self.method.name, self.method.density, self.method.seed
         report = {"method": name, "weights": self.method.shares, "density": density, "seed": seed}
         return report | {
             "averaged" if name == "average" else "computed": [[*path] for path in self.computed],
-            "from_base" if self.has_base else "from_last": [[*path] for path in self.copied],
+            "from_base" if self.method.has_base else "from_last": [[*path] for path in self.copied],
         }
 
 
-def combine(inputs: Sequence[Input], method: Method) -> Combined:
-    """Of the floating weights. The base, if the method has one, is the first input."""
-    has_base = method.name in _WITH_BASE
+def combine(
+    inputs: Sequence[Input], method: Method, method_at: Callable[[Path], Method] | None = None
+) -> Combined:
+    """Of the floating weights. The base, if the method has one, is the first input. With
+    `method_at`, each array has values of its own."""
+    has_base = method.has_base
     for each in inputs:
         refuse_quantized(each.tree, each.name)
     # Flat names carry no container kinds, so any other input has the better frame.
@@ -117,21 +142,18 @@ def combine(inputs: Sequence[Input], method: Method) -> Combined:
         leaves = columns[path]
         if all(map(_is_weight, leaves)) and not is_counter(path, leaves[0]):
             computed.append(path)
-            return merged_array(method, path, leaves)
+            return merged_array(method_at(path) if method_at else method, path, leaves)
         copied.append(path)
         return leaves[0 if has_base else -1]
 
     tree = map_leaves(frame.tree, visit)
     if not computed:
-        source = "base" if has_base else "last input"
-        message = f"{method.name} found no floating weights, so the output is the {source}"
-        warn(message)
+        hint = "To copy one of them, use convert."
+        raise UsageError("the inputs have no floating weights to merge", hint=hint)
     if factors := lora_factors(computed):
-        message = (
-            f"{factors[0].quoted()}: LoRA's A and B are merged apart, which is not the same as "
-            "merging what the adapters do. For that, fold them into their base with `lora`"
-        )
-        warn(message)
+        message = "LoRA's A and B would be merged apart, which is not the merge of what they do"
+        hint = "Give PEFT's folders of the adapters, or fold each into its base with `lora` first."
+        refuse("lora-factors", message, path=factors[0], hint=hint)
     return Combined(tree, method, computed, copied)
 
 
@@ -140,35 +162,47 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
     first, tie = leaves[0], leaves[0].facts.tie
     if any(leaf.facts.tie != tie for leaf in leaves):
         tie = None
-    base = [first] if method.name in _WITH_BASE else []
-    numbers = [n for n, weight in enumerate(method.weights) if weight]
-    weights = [method.weights[n] for n in numbers]
+    base = [first] if method.has_base else []
+    densities = method.densities or [1.0] * len(method.weights)
+    numbers = [n for n, weight in enumerate(method.weights) if weight and densities[n]]
+    weights, densities = [method.weights[n] for n in numbers], [densities[n] for n in numbers]
     used = [*base, *[leaves[len(base) + n] for n in numbers]]
-    if len(used) == 1 and used[0].element == first.element:
+    is_copy = len(used) == 1 and (method.name != "sum" or weights == [1])
+    if is_copy and used[0].element == first.element:
         return used[0]
-    bits = max(leaf.element.bits for leaf in used)
+    bits = max([leaf.element.bits for leaf in used or leaves])
     dtype = "float32" if bits <= 16 else "float64"
     if first.element.kind == "complex":
         dtype = "complex128"
-        if method.name in ("ties", "slerp"):
+        if method.name in ("ties", "dare-ties", "slerp", "stock"):
             raise UsageError(f"{method.name} cannot merge complex numbers", path=path)
-    density, spread = method.density or 1, (1,) * first.ndim
-    formula: Formula
-    if method.name == "task":
-        formula = formulas.TaskArithmetic(weights, dtype)
-    elif method.name == "dare":
+    spread, drop = (1,) * first.ndim, None
+    if method.name in _RANDOM and min(densities, default=1) < 1:
         name = Path.parse(tie) if tie else path  # Tied arrays must stay equal.
         seeds = [_seed_of(f"{method.seed} {n} {name}") for n in numbers]
-        formula = formulas.Dare(
-            weights,
-            dtype,
-            formulas.Drop([density] * len(seeds), [1 / density] * len(seeds), seeds, first.shape),
-        )
-    elif method.name == "ties":
+        gains = [1 / density if method.rescale else 1 for density in densities]
+        drop = formulas.Drop(densities, gains, seeds, first.shape)
+    formula: Formula
+    if method.name == "sum":
+        used = [as_leaf(np.reshape(weights or [0.0], (-1, *spread))), *(used or [first])]
+        formula = formulas.Weighted(dtype)
+    elif method.name in ("task", "dare"):
+        task = formulas.TaskArithmetic(weights, dtype)
+        formula = formulas.Dare(weights, dtype, drop) if drop else task
+    elif method.name in ("ties", "dare-ties"):
         dtype = "float32" if bits <= 32 else dtype  # Doubles would take two more passes.
-        thresholds = formulas.Thresholds([max(int(density * first.size), 1)] * len(numbers), dtype)
-        used.insert(0, StatisticArray(thresholds, used, (len(numbers), *spread)))
-        formula = formulas.Ties(weights, dtype)
+        keep = [max(int(density * first.size), 1) for density in densities]
+        thresholds = as_leaf(np.zeros((len(numbers), *spread)))
+        if method.name == "ties" and method.rescale:
+            used[1:], dtype = map(_trimmed, base * len(keep), used[1:], keep), "float64"
+        elif method.name == "ties" and min(densities, default=1) < 1:
+            thresholds = StatisticArray(formulas.Thresholds(keep, dtype), used, thresholds.shape)
+        used.insert(0, thresholds)
+        formula = formulas.Ties(weights, dtype, method.normalize, method.scale, drop)
+    elif method.name == "stock":
+        rows = (*first.shape[:-1], 1) if method.by_row and first.ndim else spread
+        used.insert(0, StatisticArray(scaling.StockRatio(len(numbers)), used, rows))
+        formula = scaling.Stock()
     elif method.name == "slerp" and len(used) == 2:
         used.insert(0, StatisticArray(formulas.Arc(method.shares[1]), used, (2, *spread)))
         formula = formulas.Weighted(dtype)
@@ -179,6 +213,11 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         formula = formulas.Mean(weights if dtype != "float32" else [1, 1], dtype)
     merged = ElementwiseArray(formula, used, first, first.element, path.quoted())
     return merged.annotated(tie=tie) if tie else merged
+
+
+def _trimmed(base: ArrayLeaf, tuned: ArrayLeaf, keep: int) -> ArrayLeaf:
+    found = StatisticArray(scaling.Trim(keep), [base, tuned], (2, *[1] * base.ndim))
+    return ElementwiseArray(scaling.Trimmed(), [found, base, tuned], base, found.element)
 
 
 def _seed_of(text: str) -> int:

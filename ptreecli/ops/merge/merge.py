@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from ptreecli.editing.arithmetic.methods import Combined, Input, Method, combine
 from ptreecli.editing.contents import joined
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
-from ptreecli.formats.folder.config import CONFIG
+from ptreecli.formats.folder.config import CONFIGS, MODULES
+from ptreecli.models.joined_adapters import is_lora, join_adapters
 from ptreecli.models.lora import Folded
 from ptreecli.models.tied import named_alike
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
@@ -33,7 +34,7 @@ class Merging(NamedTuple):
     method: str | None = None
     base: Where | None = None
     weights: str | None = None
-    density: float | None = None
+    density: str | None = None
     seed: int | None = None
     lora: Sequence[str] = ()  # Each is `ADAPTER` or `ADAPTER=SCALE`.
     last: int | None = None  # The inputs are so many steps from the end of a run.
@@ -59,7 +60,7 @@ def merge(
         if not how.average:
             raise UsageError("`last` needs `average`")
         sources = [str(step) for step in last_steps(locate(sources[0]), how.last)]
-    method = _method(how, len(sources))
+    count, method = len(sources), _method(how, len(sources))
     sources = [*([] if how.base is None else [how.base]), *sources]
     if len(sources) + len(how.lora) < 2:
         raise UsageError("merge needs at least two checkpoints", hint="For one, use convert.")
@@ -68,24 +69,33 @@ def merge(
         unread_objects(checkpoint.contents, checkpoint.location)
     given = prepared(inputs, request.edits)
     combined: Union | Combined
-    if method:
+    adapter = folded = None
+    if method and all(map(is_lora, given[-count:])):
+        adapter = join_adapters([each for each in inputs if is_lora(each.contents)], method)
+    if method and adapter:
+        combined = Combined(adapter.tree, method, [path for path, _ in adapter.arrays], [])
+    elif method:
+        method.check_base(how.base is not None)
         trees = named_alike([each.tree for each in given])
         names = [str(each.location) for each in inputs]
         combined = combine([*map(Input, names, trees)], method)
     else:
         combined = union(given, overwrite=how.overwrite)
-    contents, folded = joined(combined.tree, given), None
+    contents = adapter or joined(combined.tree, given)
     if method or how.lora:
         contents = _without_metrics(contents)
     if how.lora:
         contents, folded = fold_adapters(contents, how.lora)
-    default = inputs[0].format if inputs[0].format in WRITABLE.keys() - {"torch"} else "zarr"
+    # Its loader reads a model folder only as a folder, and only in its own format.
+    is_model = not contents.files.keys().isdisjoint([*CONFIGS, MODULES])
+    default = inputs[-1 if adapter else 0].format
+    if default not in WRITABLE or (default == "torch" and not is_model):
+        default = "safetensors" if is_model else "zarr"
     name = "" if target is None else locate(target).name
     format = output_format(name, request.output.format, default)
-    fell_back = output_format(name, request.output.format, inputs[0].format) != format
-    if fell_back and CONFIG in contents.files:
-        warn("the output is zarr, which the model's loader does not read: choose its `format`")
-    target = f"merged{WRITABLE[format].suffix}" if target is None else target
+    if target is None:
+        is_folder = is_model and format in ("safetensors", "torch")
+        target = "merged" + ("" if is_folder else WRITABLE[format].suffix)
     request = request._replace(output=request.output._replace(format=format))
     return Merged(combined, folded, edit_and_write(contents, inputs, target, request))
 
@@ -113,9 +123,13 @@ def _method(how: Merging, count: int) -> Method | None:
                 needed = "`average` or `method`" if option == "weights" else "`method`"
                 raise UsageError(f"`{option}` needs {needed}")
         return None
+    weights, density = _numbers("weights", how.weights), _numbers("density", how.density)
+    return Method.checked(name, count, how.base is not None, weights, density, how.seed)
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
     try:
-        weights = None if how.weights is None else [*map(float, how.weights.split(","))]
+        return None if text is None else [*map(float, text.split(","))]
     except ValueError:
-        hint = "Give one number for each input, as in `weights` 3,1."
-        raise UsageError(f"`weights` {how.weights!r} is not a list of numbers", hint=hint) from None
-    return Method.checked(name, count, how.base is not None, weights, how.density, how.seed)
+        hint = f"Give one number for each input, as in `{option}` 0.7,0.3."
+        raise UsageError(f"`{option}` {text!r} is not a list of numbers", hint=hint) from None
