@@ -187,8 +187,7 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         used = [as_leaf(np.reshape(weights or [0.0], (-1, *spread))), *(used or [first])]
         formula = formulas.Weighted(dtype)
     elif method.name in ("task", "dare"):
-        task = formulas.TaskArithmetic(weights, dtype)
-        formula = formulas.Dare(weights, dtype, drop) if drop else task
+        formula = formulas.TaskArithmetic(weights, dtype, drop)
     elif method.name in ("ties", "dare-ties"):
         dtype = "float32" if bits <= 32 else dtype  # Doubles would take two more passes.
         keep = [max(int(density * first.size), 1) for density in densities]
@@ -207,10 +206,7 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         used.insert(0, StatisticArray(formulas.Arc(method.shares[1]), used, (2, *spread)))
         formula = formulas.Weighted(dtype)
     else:
-        # One addition of 16-bit numbers is as good as exact in float32. Anything more is not.
-        if dtype == "float32" and method.shares != [0.5, 0.5]:
-            dtype = "float64"
-        formula = formulas.Mean(weights if dtype != "float32" else [1, 1], dtype)
+        formula = formulas.Mean(weights, dtype)
     merged = ElementwiseArray(formula, used, first, first.element, path.quoted())
     return merged.annotated(tie=tie) if tie else merged
 

@@ -23,13 +23,15 @@ class StockRatio(NamedTuple):
 
     def __call__(self, sweep: Sweep, shape: Shape) -> Array:
         count, axes = self.inputs, tuple([axis for axis, n in enumerate(shape) if n == 1])
-        pairs = itertools.combinations_with_replacement(range(count), 2)
-        dots = {pair: np.zeros(shape) for pair in pairs}
-        for slab, blocks in sweep():
+        pairs = [*itertools.combinations_with_replacement(range(count), 2)]
+
+        def visit(totals: Array, slab: Window, blocks: Iterator[Array]) -> None:
             _, *vectors = _task_vectors(blocks, "float64")
             at = windows.selector(windows.broadcast(slab, shape))
-            for (a, b), total in dots.items():
-                total[at] += (vectors[a] * vectors[b]).sum(axes, keepdims=True)
+            for n, (a, b) in enumerate(pairs):
+                totals[n, ...][at] += (vectors[a] * vectors[b]).sum(axes, keepdims=True)
+
+        dots = dict(zip(pairs, sweep(np.zeros((len(pairs), *shape)), visit), strict=True))
         cosines = [
             dots[a, b] / np.maximum(np.sqrt(dots[a, a] * dots[b, b]), _TINY)
             for a, b in itertools.combinations(range(count), 2)
@@ -54,10 +56,13 @@ class Trim(NamedTuple):
     keep: int
 
     def __call__(self, sweep: Sweep, shape: Shape) -> Array:
-        (least,), whole, kept = Thresholds([self.keep], "float64")(sweep, (1,)), 0.0, 0.0
-        for _, blocks in sweep():
+        (least,) = Thresholds([self.keep], "float64")(sweep, (1,))
+
+        def visit(sums: Array, slab: Window, blocks: Iterator[Array]) -> None:
             sizes = abs([*_task_vectors(blocks, "float64")][1])
-            whole, kept = whole + sizes.sum(), kept + (sizes * (sizes >= least)).sum()
+            sums += sizes.sum(), (sizes * (sizes >= least)).sum()
+
+        whole, kept = sweep(np.zeros(2), visit)
         return np.array([least, whole / kept if kept else 1])
 
 
