@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.deferred import np
 from ptreecli.editing.arithmetic import formulas, scaling
 from ptreecli.editing.arithmetic.roles import is_counter, lora_factors, refuse_quantized
-from ptreecli.errors import UsageError
+from ptreecli.errors import RefusalError, UsageError
 from ptreecli.lazy.derived import StatisticArray
 from ptreecli.lazy.elementwise import Formula
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
 from ptreecli.lazy.memory import as_leaf
-from ptreecli.refusals import refuse
 from ptreecli.tree.align import align
 from ptreecli.tree.merge import Conflict, conflict_error
 from ptreecli.tree.nodes import Names, describe, unnoted
@@ -153,7 +152,7 @@ def combine(
     if factors := lora_factors(computed):
         message = "LoRA's A and B would be merged apart, which is not the merge of what they do"
         hint = "Give PEFT's folders of the adapters, or fold each into its base with `lora` first."
-        refuse("lora-factors", message, path=factors[0], hint=hint)
+        raise RefusalError(message, code="lora-factors", path=factors[0], hint=hint)
     return Combined(tree, method, computed, copied)
 
 
