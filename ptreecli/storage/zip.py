@@ -7,12 +7,13 @@ import io
 import struct
 import zipfile
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 
 from zlib_ng import zlib_ng
 
 from ptreecli.errors import DamageError, FormatError, damaged, trailing
 from ptreecli.storage.mounted import MountedStore
+from ptreecli.storage.parallel import ask_each
 from ptreecli.storage.spans import Joined, SpanFile
 from ptreecli.storage.store import InMemory, Location, Reader, Span
 from ptreecli.units import KiB
@@ -25,6 +26,7 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _DEFLATE_BEST_RATIO = 1032
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _PIECE = 256 * KiB
+_HEAD, _MOST_AT_ONCE = 2 * KiB, 32 * _PIECE
 _UNREADABLE = (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error)
 
 
@@ -64,6 +66,30 @@ class Archive:
         last = max(self.members.values(), key=lambda member: member.room.offset, default=None)
         end = self.body.offset if last is None else sum(last.locate()[1:])
         return self.body.offset + self.body.length - end
+
+    def fetch_heads(self, file: Location) -> None:
+        """Get the start of every member now, those that lie close together in one request."""
+        groups: list[list[Member]] = []
+        for member in sorted(self.members.values(), key=lambda each: each.room.offset):
+            last, start = groups[-1] if groups else [], member.room.offset
+            if (
+                last
+                and last[-1].room.length <= _PIECE
+                and start - last[0].room.offset < _MOST_AT_ONCE
+            ):
+                last.append(member)
+            else:
+                groups.append([member])
+
+        def fetch(group: list[Member]) -> None:
+            start, last = group[0].room.offset, group[-1].room
+            data = Span(last.source, start, last.offset - start + min(last.length, _HEAD)).read()
+            for member in group:
+                member.head = data[
+                    (at := member.room.offset - start) : at + min(member.room.length, _HEAD)
+                ]
+
+        ask_each(file, fetch, groups)
 
     def mount(self, file: Location) -> Location:
         """The archive, which is the whole of `file`, as a folder."""
@@ -116,6 +142,8 @@ class Member:
         """None if its writer is known to have computed none."""
         # A length and the CRC of that much. Any thread's pair is right, so there is no lock.
         self._summed = 0, 0
+        self.head = b""
+        """The first bytes of its room, if they are at hand."""
 
     def __str__(self) -> str:
         return str(self.room.source)
@@ -133,7 +161,15 @@ class Member:
         return _Inflater(self) if self.is_compressed else _CrcReader(self)
 
     def read_once(self, offset: int, buffer: memoryview) -> None:
+        known = self.head[self.locate().offset - self.room.offset :]
         if self.is_compressed:
+            with suppress(zlib.error):  # Reading it in earnest says what is wrong.
+                known, packed = b"", known
+                known = zlib.decompressobj(-15).decompress(packed, _HEAD)
+        if offset + len(buffer) <= len(known):
+            buffer[:] = known[offset : offset + len(buffer)]
+            self.add_to_sum(offset, buffer)
+        elif self.is_compressed:
             with closing(self.open()) as reader:
                 reader.read_into(offset, buffer)
         else:
@@ -156,7 +192,8 @@ class Member:
     def _stored(self) -> Span:
         entry, room = self._entry, self.room
         name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
-        head = room.part(0, min(room.length, _LOCAL_HEADER.size + len(name))).read()
+        wanted = min(room.length, _LOCAL_HEADER.size + len(name))
+        head = self.head[:wanted] if len(self.head) >= wanted else room.part(0, wanted).read()
         signature, *lengths = _LOCAL_HEADER.unpack_from(head.ljust(_LOCAL_HEADER.size))
         if (signature, head[_LOCAL_HEADER.size :]) != (_LOCAL_SIGNATURE, name):
             raise self.damage("bad-metadata", "is not where the directory says")

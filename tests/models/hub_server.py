@@ -15,6 +15,7 @@ class Hub:
         self.requests = []  # The host, the path, the token and the bytes of files that were sent.
         self.refusal = None  # A status and an error code, for the paths that hold `refused`.
         self.refused = ""
+        self.limited = 0  # So many requests meet the rate limit.
         self.breaks = 0  # So many downloads break off.
         self.signature = 0  # Addresses with another have expired.
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
@@ -63,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         organisation, model, action, revision, *rest = [*parts[2 * is_api :], "", ""]
         commit = hub.main if revision in ("", "main") else revision
         name = "/".join(filter(None, rest))
+        if hub.limited:
+            hub.limited -= 1
+            return self.answer(429, {"RateLimit": '"api";r=0;t=0'})
         if hub.refusal and hub.refused in path:
             return self.answer(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
         if f"{organisation}/{model}" != REPOSITORY:
@@ -82,6 +86,8 @@ class _Handler(BaseHTTPRequestHandler):
         if _is_large(name) and not self.server.is_storage:
             address = hub.storage + path
             headers = {"X-Linked-Etag": etag, "X-Linked-Size": len(data), "X-Repo-Commit": commit}
+            if "xet" in self.headers.get("Accept", ""):  # Such a client is not redirected.
+                return self.answer(200, headers)
             return self.answer(302, headers | {"Location": f"{address}?signature={hub.signature}"})
         return self.send_file(data, {"ETag": etag, "X-Repo-Commit": commit})
 

@@ -102,7 +102,36 @@ def test_goes_on_after_a_broken_download_and_an_expired_address(hub):
     assert not hub.breaks
 
 
+def test_waits_out_the_rate_limit(hub):
+    hub.limited = 2
+    opened = pt.open(URL)
+    hub.limited = 2
+    assert_same(opened["layer_0"].read(), LARGE["layer_0"])
+    assert not hub.limited
+
+
+def test_a_file_is_resolved_once(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    assert_same(pt.load(URL), LARGE)
+    asked = [path for is_storage, path, *_ in hub.requests if not is_storage]
+    assert sum(path.endswith("model.safetensors") for path in asked) == 1
+
+
 class TestTheCache:
+    @pytest.fixture(autouse=True)
+    def without_xet(self, monkeypatch):
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+
+    def test_an_incomplete_snapshot_gives_no_output(self, ptree, hub, monkeypatch, tmp_path):
+        hub.commit(filled(tmp_path / "first", {"tokenizer.json": {"a": 1}}))
+        wanted = ["model.safetensors", "config.json"]
+        huggingface_hub.snapshot_download(REPOSITORY, endpoint=hub.url, allow_patterns=wanted)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        said = ptree("convert", URL, tmp_path / "out", "--to=safetensors", status=2).err
+        assert "tokenizer.json: is not in the Hub's cache" in said
+        assert not (tmp_path / "out").exists()
+        assert_same(pt.load(URL), LARGE)
+
     def test_a_cached_file_is_not_fetched(self, hub, cache, tmp_path):
         download()
         hub.commit(filled(tmp_path / "first", {"README.md": "The weights are the same."}))
@@ -118,10 +147,11 @@ class TestTheCache:
         assert "offline mode" in ptree("inspect", f"{URL}@v2", status=2).err
         assert not hub.requests
 
-    def test_stands_in_for_a_hub_that_is_down(self, hub):
+    @pytest.mark.parametrize("status", [429, 503])
+    def test_stands_in_for_a_hub_that_is_down(self, hub, status):
         download()
-        hub.refusal = 503, ""
-        with pytest.warns(PtreeWarning, match="status 503.*cached commit"):
+        hub.refusal = status, ""
+        with pytest.warns(PtreeWarning, match=f"status {status}.*cached commit"):
             assert_same(pt.load(URL), LARGE)
 
     def test_a_flipped_bit_is_found(self, hub, cache, tmp_path):

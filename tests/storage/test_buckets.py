@@ -113,6 +113,16 @@ def test_inspecting_takes_a_few_requests_and_no_array_data(ptree, bucket, tmp_pa
         assert max(each.range[1] for each in reads) == path.stat().st_size - 30 * 64 * 64 * 4
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_of_many_arrays_is_listed_in_a_few_requests(ptree, bucket, tmp_path, save):
+    arrays = {f"w{n}": normal((32, 32), n) for n in range(1000)}
+    save(tmp_path / "m.npz", **arrays)
+    url = bucket.upload(tmp_path / "m.npz", "m.npz")
+    assert len(ptree("inspect", url, "--json").json["leaves"]) == 1000
+    assert len(bucket.proxy.requests) <= 10
+    assert_same(pt.open(url)["w7"].read(), arrays["w7"])
+
+
 def test_chunks_are_fetched_together_and_sizes_by_one_listing(ptree, bucket, tmp_path):
     tree = {"large": normal((2048, 1024))} | {f"w{n}": normal((8, 8), n) for n in range(10)}
     url = bucket.upload(saved(tmp_path / "m.zarr", tree), "m.zarr")

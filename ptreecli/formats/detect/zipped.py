@@ -6,6 +6,7 @@ from ptreecli.errors import FormatError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.detect.table import ZARR_NODES
+from ptreecli.storage.litter import is_litter
 from ptreecli.storage.store import Location
 from ptreecli.storage.zip import Archive
 
@@ -41,6 +42,6 @@ def read(probe: Probe) -> Checkpoint:
 
 def _zarr_root(top: Location) -> Location | None:
     """zarr-python puts the hierarchy at the top, and `zip -r` in a folder."""
-    entries = top.entries() or {}
+    entries = [name for name in top.entries() or () if not is_litter(name)]
     candidates = [top, *(top / name for name in entries if len(entries) == 1)]
     return next((at for at in candidates if any((at / n).span() for n in ZARR_NODES)), None)

@@ -56,6 +56,9 @@ def read_zipped(file: Location, archive: Archive) -> Checkpoint:
     if len(members) < len(archive.members):
         raise FormatError("two members have the same name, but for .npy", file=file)
 
+    if file.store.remote:
+        archive.fetch_heads(file)
+
     def read_member(name: str) -> Any:
         member, path = members[name], Path(*name.split("."))
         with checkpoint.noting_faults(path):

@@ -35,6 +35,10 @@ class InlineData:
 
     def array(self, call: Call) -> ArrayLeaf | str | None:
         """None if it is no numpy array, and a description if it is one that ptree cannot read."""
+        match call:  # dill wraps what numpy's own pickle would do.
+            case Call("dill._dill._create_array", (Name(name), tuple(arguments), state, _)):
+                call = Call(name, arguments)
+                call.state = state
         match call.name.startswith("numpy.") and call.name.rpartition(".")[2], call:
             case "_reconstruct", Call(
                 _, (Name("numpy.ndarray"), *_), state=(_, shape, dtype, fortran, data)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ptreecli.storage.local.store import LocalStore
-from ptreecli.storage.store import Location
+from ptreecli.storage.store import Location, Stamp
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -31,6 +32,16 @@ def snapshot_of(repository: Location, revision: str) -> Location | None:
         return None
     snapshot = repository / "snapshots" / revision
     return None if snapshot.entries() is None else snapshot
+
+
+def listing(repository: Location, commit: str) -> dict[str, Stamp]:
+    """All the files of a commit, downloaded or not, if `snapshot_download` has noted them."""
+    span = (repository / f"trees/{commit}.json").span()
+    try:
+        files = json.loads(span.read())["files"] if span else {}
+        return {k: Stamp(x["size"], x.get("lfs_sha256") or x["blob_id"]) for k, x in files.items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
 
 
 def published(file: Location) -> Published | None:

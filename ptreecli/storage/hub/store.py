@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
+import re
 from contextlib import closing
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, constants, hf_hub_url, parse_hf_uri
-from huggingface_hub.errors import HfUriError
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub import constants, hf_hub_url
 
-from ptreecli.errors import UsageError, missing, warn
+from ptreecli.errors import StorageError, UsageError, missing, warn
 from ptreecli.storage.hub import cache, client
 from ptreecli.storage.local.store import LocalStore
 from ptreecli.storage.mounted import folders_of
 from ptreecli.storage.store import Location, Reader, Stamp, Store
 
 _FORM = "The form is hf://ORG/MODEL[@REVISION][/PATH], and a token comes from the environment."
+_ADDRESS = re.compile(
+    r"""hf://((?P<kind>model|dataset|space)s/)? (?P<repository>\w[\w.-]*/\w[\w.-]*)
+        (@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))? (/(?P<path>.*))?""",
+    re.VERBOSE,
+)
 
 
 class _Pinned(NamedTuple):
@@ -74,7 +78,7 @@ class HubStore(Store):
 
     @functools.cached_property
     def _cache(self) -> Location:
-        folder: str = repo_folder_name(repo_id=self._repository, repo_type=self._kind)
+        folder = f"{self._kind}s--{self._repository.replace('/', '--')}"
         return Location(LocalStore(), str(constants.HF_HUB_CACHE)) / folder
 
     @functools.cached_property
@@ -83,42 +87,44 @@ class HubStore(Store):
 
     @functools.cached_property
     def _pinned(self) -> _Pinned:
+        snapshot = cache.snapshot_of(self._cache, self._revision)
         try:
-            return client.attempt(self._name, self._ask)
+            return client.attempt(self._name, self._ask, is_patient=snapshot is None)
         except client.UnreachableError as error:
-            snapshot = cache.snapshot_of(self._cache, self._revision)
             if snapshot is None:
                 raise
-            if not constants.is_offline_mode():
-                message = f"{error.summary}, so the cached commit {snapshot.name[:7]} is read"
-                warn(message)
+            if not constants.HF_HUB_OFFLINE:
+                warn(f"{error.summary}, so the cached commit {snapshot.name[:7]} is read")
         files = snapshot.files()
         for key, stamp in files.items():
             if known := cache.published(snapshot / key):
                 files[key] = stamp._replace(version=known.sha256)
-        return _Pinned(snapshot.name, files)
+        # A file that was never downloaded is still the model's, and a job that needs it must fail.
+        return _Pinned(snapshot.name, cache.listing(self._cache, snapshot.name) | files)
 
     def _ask(self) -> _Pinned:
-        api, repository, kind = HfApi(), self._repository, self._kind
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        info = api.repo_info(repository, revision=self._revision, repo_type=kind, timeout=timeout)
-        listed = api.list_repo_tree(repository, recursive=True, revision=info.sha, repo_type=kind)
-        files = {
-            each.path: Stamp(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
-            for each in listed
-            if isinstance(each, RepoFile)
-        }
-        return _Pinned(str(info.sha), files)
+        api = f"{constants.ENDPOINT}/api/{self._kind}s/{self._repository}"
+        try:
+            commit = str(
+                next(client.pages(f"{api}/revision/{quote(self._revision, safe='')}"))["sha"]
+            )
+            files = {
+                each["path"]: Stamp(each["size"], (each.get("lfs") or each)["oid"])
+                for page in client.pages(f"{api}/tree/{commit}?recursive=true")
+                for each in page
+                if each["type"] == "file"
+            }
+        except (KeyError, TypeError):
+            raise StorageError("the Hub's answer lists no files", file=self._name) from None
+        return _Pinned(commit, files)
 
 
 def on_hub(url: str) -> Location:
-    try:
-        uri = parse_hf_uri(url.rstrip("/"))
-    except HfUriError:
-        # It is not shown, since it may hold a token.
-        raise UsageError("this hf:// address names no repository", hint=_FORM) from None
-    if not uri.is_repo or ".." in uri.path_in_repo.split("/"):
+    found = _ADDRESS.fullmatch(url := url.rstrip("/"))
+    if not found:  # It is not shown, since it may hold a token.
+        raise UsageError("this hf:// address names no repository", hint=_FORM)
+    path, revision = found["path"] or "", unquote(found["revision"] or "main")
+    if ".." in path.split("/"):
         raise UsageError("this hf:// address is not in a repository", file=url, hint=_FORM)
-    name = url.rstrip("/").removesuffix(uri.path_in_repo).rstrip("/")
-    store = HubStore(name, uri.type, uri.id, uri.revision or constants.DEFAULT_REVISION)
-    return Location(store, uri.path_in_repo)
+    name = url.removesuffix(path).rstrip("/")
+    return Location(HubStore(name, found["kind"] or "model", found["repository"], revision), path)
