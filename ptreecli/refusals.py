@@ -15,6 +15,7 @@ CODES = {
     "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
     "wrong-tape": "phasic would compute wrong answers with this tape",
     "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
+    "gguf-differs": "llama.cpp would compute or tokenise otherwise than transformers does",
     "integer-cast": "a cast to a type of whole numbers would change values that are not",
     "overflow": "a cast or arithmetic would take values out of the range of their type",
     "process-count": "another number of processes saved values of their own",

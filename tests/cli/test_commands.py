@@ -176,7 +176,7 @@ def test_bad_input_has_its_own_message(ptree, tmp_path, make, words):
     assert words in error and str(source) in error and os.listdir() == ["in"]
 
 
-@pytest.mark.parametrize("name", ["out.pkl", "out.gguf"])
+@pytest.mark.parametrize("name", ["out.pkl", "out.onnx"])
 def test_suffixes_that_are_not_written(ptree, name):
     assert "does not write" in ptree("convert", ORBAX / "standard", name, status=2).err
 

@@ -42,7 +42,8 @@ writing_options = bundle(
     click.option(
         "--quantize",
         metavar="SCHEME",
-        help="Round the linear layers to fp8, fp8-block, int8, int4, mxfp4 or nvfp4.",
+        help="Round the linear layers to fp8, fp8-block, int8, int4, mxfp4 or nvfp4; "
+        "in GGUF, to q8_0, q4_0, q4_k_m, q5_k_m or q6_k.",
     ),
     click.option(
         "--quantize-like",

@@ -20,8 +20,7 @@ from ptreecli.editing.arithmetic.roles import (
 )
 from ptreecli.errors import UsageError, blaming, warn
 from ptreecli.formats.common.documents import parsing
-from ptreecli.formats.gguf.blocks import block_type
-from ptreecli.formats.gguf.decoded import DecodedArray
+from ptreecli.formats.gguf.scheme import quantized
 from ptreecli.formats.torch.quantized import QUANTIZED_DTYPES
 from ptreecli.formats.torch.tensors import Float4Pairs
 from ptreecli.lazy.derived import RepeatedArray
@@ -132,8 +131,7 @@ def _plain(
     methods: Sequence[str],
 ) -> Plain | None:
     leaf = named[name]
-    if kind := block_type(leaf):
-        decoded = DecodedArray(leaf, kind)
+    if decoded := quantized(leaf):
         return Plain(decoded if element == decoded.element else cast(decoded, element, name), name)
     encoding = leaf.facts.encoding
     if encoding and encoding not in QUANTIZED_DTYPES:

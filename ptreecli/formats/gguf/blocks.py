@@ -28,6 +28,7 @@ class BlockType(NamedTuple):
         return f"{self.name}{list(self.logical_shape(stored))}"
 
 
+PLAIN_TYPES = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
 BLOCK_TYPES = {
     2: BlockType("Q4_0", 32, 18),
     3: BlockType("Q4_1", 32, 20),
@@ -55,13 +56,14 @@ BLOCK_TYPES = {
     40: BlockType("NVFP4", 64, 36),
     41: BlockType("Q1_0", 128, 18),
 }
-_BY_NAME = {each.name: each for each in BLOCK_TYPES.values()}
+BY_NAME = {each.name: each for each in BLOCK_TYPES.values()}
+NUMBERS = {kind: number for number, kind in [*PLAIN_TYPES.items(), *BLOCK_TYPES.items()]}
 
 
 def block_type(leaf: ArrayLeaf) -> BlockType | None:
     """The type of the blocks that `leaf` holds, also after a stay in another format."""
     note = leaf.facts.encoding or ""
-    found = _BY_NAME.get(note.partition("[")[0])
+    found = BY_NAME.get(note.partition("[")[0])
     if not (found and leaf.element.name == "uint8" and leaf.shape):
         return None
     return found if not leaf.shape[-1] % found.size and note == found.encoding(leaf.shape) else None

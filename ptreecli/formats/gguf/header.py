@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ptreecli.arrays.windows import Shape
-from ptreecli.errors import FormatError, damaged, truncated
+from ptreecli.errors import FormatError, UsageError, damaged, truncated
 from ptreecli.formats.common.documents import parsing, refuse_stand_in
 from ptreecli.limits import MAX_HEADER_BYTES, MAX_LEAVES, MAX_RANK, check_limit, checked_shape
 from ptreecli.storage.spans import SpanFile
@@ -16,9 +17,11 @@ from ptreecli.units import KiB
 
 _VERSIONS = (2, 3)
 _MOST_VALUES = 4_000_000  # The largest vocabularies take about a million.
-_TEXT, _ARRAY = 8, 9
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_CODES = "BbHhIif?s[Qqd"  # By type number: struct's letters, and those for text and an array.
 _DEEPEST_ARRAY = 8
+
+Type: TypeAlias = "str | list[Type]"
+"""That of a value, as JSON: a letter such as `I`, `[I` for an array, a list for nested ones."""
 
 
 class Entry(NamedTuple):
@@ -31,6 +34,7 @@ class Entry(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
+    types: dict[str, Type]
     tensors: dict[str, Entry]
     length: int
     alignment: int
@@ -62,12 +66,14 @@ class _Parser:
         tensor_count, key_count = self._numbers("Q", 2)
         self._expect(tensor_count + key_count, 13)
         check_limit("the number of entries", tensor_count + key_count, MAX_LEAVES, self._file)
-        metadata = self._named([(self._text(), self._value()) for _ in range(key_count)])
+        typed = self._named([(self._text(), self._value()) for _ in range(key_count)])
+        metadata = {key: value for key, (_, value) in typed.items()}
+        types = {key: kind for key, (kind, _) in typed.items()}
         tensors = self._named([(self._text(), self._entry()) for _ in range(tensor_count)])
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two")
-        return Header(metadata, tensors, self._position, alignment, self._order == ">")
+        return Header(metadata, types, tensors, self._position, alignment, self._order == ">")
 
     def _named(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         named = {}
@@ -85,23 +91,31 @@ class _Parser:
         shape = checked_shape(self._numbers("Q", rank)[::-1], self._file)
         return Entry(shape, *self._numbers("I"), *self._numbers("Q"))
 
-    def _value(self) -> Any:
-        return self._values_of(self._numbers("I")[0], 1, 0)[0]
+    def _value(self) -> tuple[Type, Any]:
+        code = self._code()
+        return self._array(1) if code == "[" else (code, self._plain(code, 1)[0])
 
-    def _values_of(self, kind: int, count: int, depth: int) -> list[Any]:
+    def _array(self, depth: int) -> tuple[Type, list[Any]]:
+        code, (count,) = self._code(), self._numbers("Q")
         self._expect(count, 1)
         self._values += count
         check_limit("the number of metadata values", self._values, _MOST_VALUES, self._file)
-        if kind in _NUMBERS:
-            return list(self._numbers(_NUMBERS[kind], count))
-        if kind == _TEXT:
-            return [self._text() for _ in range(count)]
-        if kind != _ARRAY or depth == _DEEPEST_ARRAY:
-            raise ValueError(f"a value has the type {kind}")
-        return [
-            self._values_of(self._numbers("I")[0], self._numbers("Q")[0], depth + 1)
-            for _ in range(count)
-        ]
+        if code != "[":
+            return "[" + code, self._plain(code, count)
+        if depth == _DEEPEST_ARRAY:
+            raise ValueError("its arrays are nested too deeply")
+        inner = [self._array(depth + 1) for _ in range(count)]
+        return [kind for kind, _ in inner], [values for _, values in inner]
+
+    def _code(self) -> str:
+        if (number := self._numbers("I")[0]) >= len(_CODES):
+            raise ValueError(f"a value has the type {number}")
+        return str(_CODES[number])
+
+    def _plain(self, code: str, count: int) -> list[Any]:
+        return (
+            [self._text() for _ in range(count)] if code == "s" else [*self._numbers(code, count)]
+        )
 
     def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         data = self._take(count * struct.calcsize(self._order + code))
@@ -121,3 +135,50 @@ class _Parser:
             self._expect(0, 0)
             check_limit("the size of the header", self._position, MAX_HEADER_BYTES, self._file)
         return self._stream.read(length)
+
+
+def type_of(value: Any) -> str:
+    """The type that llama.cpp expects of a key with this value."""
+    if isinstance(value, list):
+        return "[" + type_of(value[0] if value else "").replace("I", "i")
+    return {str: "s", bool: "?", int: "I", float: "f"}[type(value)]
+
+
+def encode(
+    metadata: Mapping[str, Any], types: Mapping[str, Type], tensors: Mapping[str, Entry]
+) -> bytes:
+    """Version 3, little-endian, without the padding that follows it."""
+    pieces = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        try:
+            kind = types[key] if key in types else type_of(value)
+            pieces += [_packed("s", [key]), *_typed(kind, value)]
+        except (struct.error, OverflowError, ValueError, TypeError, KeyError, AttributeError):
+            raise UsageError(f"GGUF cannot hold {value!r:.60} as the value of {key!r}") from None
+    for name, (shape, number, offset) in tensors.items():
+        fields = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, offset)
+        pieces += [_packed("s", [name]), fields]
+    return b"".join(pieces)
+
+
+def _typed(kind: Type, value: Any) -> Iterator[bytes]:
+    yield struct.pack("<I", _CODES.index("[" if isinstance(kind, list) else kind[0]))
+    if isinstance(kind, list):
+        yield struct.pack("<IQ", _CODES.index("["), len(value))
+        for pair in zip(kind, value, strict=True):
+            _, *inner = _typed(*pair)  # Its type is already said.
+            yield from inner
+    elif kind[0] == "[":
+        yield struct.pack("<IQ", _CODES.index(kind[1:]), len(value)) + _packed(kind[1:], value)
+    else:
+        yield _packed(kind, [value])
+
+
+def _packed(code: str, values: list[Any]) -> bytes:
+    if code != "s":
+        return struct.pack(f"<{len(values)}{code}", *values)
+    data = bytearray()
+    for text in values:
+        encoded = text.encode(errors="surrogateescape")
+        data += len(encoded).to_bytes(8, "little") + encoded
+    return bytes(data)

@@ -12,23 +12,13 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing
 from ptreecli.formats.common.probe import Probe, several_checkpoints
 from ptreecli.formats.gguf import header
-from ptreecli.formats.gguf.blocks import BLOCK_TYPES
+from ptreecli.formats.gguf.blocks import BLOCK_TYPES, PLAIN_TYPES
 from ptreecli.lazy.raw import RawArray
 from ptreecli.storage.parallel import ask_each
 from ptreecli.storage.store import Location, Span
 from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.stored import from_names
 
-_PLAIN_TYPES = {
-    0: "f32",
-    1: "f16",
-    24: "i8",
-    25: "i16",
-    26: "i32",
-    27: "i64",
-    28: "f64",
-    30: "bf16",
-}
 _PART = re.compile(r"-[0-9]{5}(-of-([0-9]{5})\.gguf)$")
 
 
@@ -59,6 +49,8 @@ def read(probe: Probe) -> Checkpoint:
         checkpoint.faults.append(malformed(files[0], message))
     checkpoint.tree = from_names(leaves)
     checkpoint.update(metadata={k: v for k, v in metadata.items() if not k.startswith("split.")})
+    types = parts[0].types if parts[0] else {}
+    checkpoint.contents = checkpoint.contents.with_layout("gguf", {"types": types})
     checkpoint.stored_bytes = sum(file.size() or 0 for file in files)
     checkpoint.owns = {file.name for file in files}.__contains__
     if len(files) > 1:
@@ -115,8 +107,8 @@ def _leaf(
     file: Location, part: header.Header, start: int, entry: header.Entry
 ) -> RawArray | Opaque:
     shape, blocks = entry.shape, BLOCK_TYPES.get(entry.type)
-    if entry.type in _PLAIN_TYPES:
-        element = BY_TAG[_PLAIN_TYPES[entry.type]]
+    if entry.type in PLAIN_TYPES:
+        element = BY_TAG[PLAIN_TYPES[entry.type]]
     elif blocks and not part.big_endian:
         element, shape = BY_TAG["u8"], blocks.stored_shape(shape)
     else:

@@ -12,6 +12,7 @@ from ptreecli.errors import UsageError
 from ptreecli.findings import LeftOut
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import UNWRITABLE_SUFFIXES, WRITABLE, Format
+from ptreecli.formats.folder.config import CONFIG
 from ptreecli.formats.folder.layout import naming_its_weights
 from ptreecli.formats.orbax import run_metadata
 from ptreecli.formats.writer import WriteOptions
@@ -157,12 +158,17 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
     writer = format.load_writer()
     suffix = writer.weights_suffix if writer.writes_folder(contents, options) else None
     old = model_at(target) if suffix and output.force else None
-    if suffix or writer.holds_everything:
+    if format.name == "gguf":
+        contents = _for_gguf(contents, output)
+    elif suffix or writer.holds_everything:
         if output.config_from is not None:
             contents = with_files_from(contents, output.config_from)
-        contents = refit(
-            without_kept(in_place_of(contents, old), old) if old else contents, output.config
-        )
+        contents = without_kept(in_place_of(contents, old), old) if old else contents
+        if "general.architecture" in contents.metadata and CONFIG in contents.files:
+            from ptreecli.models.gguf.back import from_gguf
+
+            contents = from_gguf(contents)
+        contents = refit(contents, output.config)
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)
@@ -170,13 +176,26 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         contents = quantized_folder(contents, suffix, output.quantize, output.quantize_like)
     if suffix:
         contents = naming_its_weights(contents, suffix, output.max_shard_size)
-    if not writer.holds_everything:
+    if not writer.holds_everything and format.name != "gguf":
         warn_of_encodings(contents)
     check(contents, writer, has_config=bool(suffix or writer.holds_everything))
     contents = run_metadata.placed(contents, target) if format.name == "orbax" else contents
     replaces = replaced_in(old, contents) if old else {}
     modes = output.force, output.dry_run, output.resume, output.in_place
     return Job(contents, target, writer, options, executor, *modes, replaces)
+
+
+def _for_gguf(contents: Contents, output: Output) -> Contents:
+    from ptreecli.models.gguf.export import as_gguf
+
+    if output.quantize_like is not None:
+        raise UsageError("`quantize_like` cannot be used for GGUF output", hint="Use `quantize`.")
+    if output.config_from is not None:
+        if "gguf" in contents.layout:
+            hint = "Set its keys with `config`, or go by way of a model folder."
+            raise UsageError("a GGUF file has its own config", hint=hint)
+        contents = with_files_from(contents, output.config_from)
+    return as_gguf(contents, output.config, output.quantize)
 
 
 def _check_options(format: Format, output: Output, executor: Executor, target: Location) -> None:
