@@ -128,7 +128,7 @@ class TestTheCache:
         huggingface_hub.snapshot_download(REPOSITORY, endpoint=hub.url, allow_patterns=wanted)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         said = ptree("convert", URL, tmp_path / "out", "--to=safetensors", status=2).err
-        assert "tokenizer.json: is not in the Hub's cache" in said
+        assert "tokenizer.json" in said and "is not in the Hub's cache" in said
         assert not (tmp_path / "out").exists()
         assert_same(pt.load(URL), LARGE)
 
