@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ptreecli import kernels
 from ptreecli.arrays.bits import bits_of
 from ptreecli.arrays.const import CONST_TAGS, Const, ConstType
 from ptreecli.arrays.deferred import Array, np
@@ -122,20 +123,39 @@ class Summary(NamedTuple):
 def summarise(blocks: Iterable[Array], element: ElementType, size: int) -> Summary:
     """Of `size` elements in all, which come in C-contiguous `blocks`."""
     summary = empty = Summary.empty(element)
-    pieces = _pieces(blocks)
     patterns = 1 << 8 * element.size
     with np.errstate(all="ignore"):
         if size > patterns:
             # There are few possible values, and counting each is quicker than any arithmetic.
             counts = np.zeros(patterns, np.int64)
-            for piece in pieces:
-                counts += np.bincount(bits_of(piece), minlength=patterns)
+            for block in blocks:
+                _count_patterns(counts, bits_of(block))
             (seen,) = np.nonzero(counts)
             values = seen.astype(f"u{element.size}").view(element.numpy)
             return _of_rows(empty, _widened(values[None], element), counts[seen])[0]
-        for piece in pieces:
-            summary = summary.merge(*_of_rows(empty, _widened(piece[None], element), None))
+        for piece in _pieces(blocks):
+            found = _fused(empty, piece) or _of_rows(empty, _widened(piece[None], element), None)[0]
+            summary = summary.merge(found)
     return summary
+
+
+@kernels.kernel
+def _count_patterns(counts: Array, bits: Array) -> int:
+    for piece in _pieces([bits]):
+        counts += np.bincount(piece, minlength=len(counts))
+    return 0
+
+
+def _fused(empty: Summary, values: Array) -> Summary | None:
+    """Of float32, if it is all finite and there is a kernel."""
+    found = np.empty(5)
+    if values.itemsize != 4 or (zeros := kernels.run("moments", found, values)) is None:
+        return None
+    low, high, origin, plain, squared = found.tolist()
+    span = _Range(low, high, finest_exponent(low, high, _LEAST_EXPONENT[4]))
+    sums = _from_zero(_exact(plain), _exact(squared), origin, values.size)
+    (histogram,) = _histograms(values[None], None, [span])
+    return Summary(empty.dtype, low, high, values.size, zeros, 0, 0, *sums, histogram)
 
 
 def summarise_rows(rows: Array, element: ElementType) -> list[Summary]:
@@ -216,10 +236,16 @@ def _sums(
         total, squares = _exact(plain), _exact(squared)
         if scale:
             total, squares = total * Fraction(2) ** scale, squares * Fraction(4) ** scale
-        if origin:
-            shift = _exact(origin)
-            total, squares = total + size * shift, squares + shift * (2 * total + size * shift)
-        yield total, squares
+        yield _from_zero(total, squares, origin, size)
+
+
+def _from_zero(
+    total: Fraction, squares: Fraction, origin: float, size: int
+) -> tuple[Fraction, Fraction]:
+    if not origin:
+        return total, squares
+    shift = _exact(origin)
+    return total + size * shift, squares + shift * (2 * total + size * shift)
 
 
 def _exact(value: float) -> Fraction:

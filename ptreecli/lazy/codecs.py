@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -262,6 +263,26 @@ def read_run(first: Chunk, sums: bytes, reader: Reader, buffer: memoryview) -> b
     last = bytearray(CHECKSUM_BYTES)
     reader.read_into(offset, memoryview(last))
     return stored + last == computed == sums
+
+
+@kernels.kernel
+def match_checksums(stored: memoryview, size: int, sums: bytes) -> int:
+    """Whether each chunk of `size` bytes ends in its checksum, and these are `sums`."""
+    chunks = [
+        stored[at:][: size + CHECKSUM_BYTES] for at in range(0, len(stored), size + CHECKSUM_BYTES)
+    ]
+    computed = b"".join(crc32c(each[:size]).to_bytes(CHECKSUM_BYTES, "little") for each in chunks)
+    return b"".join(each[size:] for each in chunks) == computed == sums
+
+
+@kernels.kernel
+def add_checksums(data: memoryview, size: int, out: memoryview) -> int:
+    """Fill `out` with `data`, in chunks of `size` bytes that each end in their checksum."""
+    for number, at in enumerate(range(0, len(data), size)):
+        chunk, stored = data[at : at + size], out[at + number * CHECKSUM_BYTES :]
+        stored[:size] = chunk
+        struct.pack_into("<I", stored, size, crc32c(chunk))
+    return 0
 
 
 def verify_chunk(

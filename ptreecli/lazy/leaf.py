@@ -130,6 +130,10 @@ class ArrayLeaf(Shaped):
         """What can be damaged by itself. A part with a chunk can be verified without numpy."""
         yield region, None
 
+    def is_sound(self, region: Window, scratch: Scratch) -> bool:
+        """True if a short cut shows that a stored region is. If not, `stored_parts` has to tell."""
+        return False
+
     def absent_value(self) -> Array | None:
         """What the elements outside `stored_parts` read as, if a writer may leave some out."""
         return None

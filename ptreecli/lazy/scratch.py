@@ -90,8 +90,8 @@ class Scratch:
 
     @functools.cached_property
     def buffer(self) -> memoryview:
-        """For bytes that only pass through, small enough to stay in the processor's cache."""
-        return memoryview(bytearray(min(self.block, MiB)))
+        """For bytes that only pass through, with room for the checksums of a block of chunks."""
+        return memoryview(bytearray(self.block + self.block // 512))
 
     def reader(self, source: Source) -> Reader:
         """An open file, good until a few others have been asked for."""

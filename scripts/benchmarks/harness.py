@@ -68,7 +68,8 @@ class Bench:
                 for output in outputs:
                     remove(output)
                 os.sync()
-                costs[name].append(run_once(command, status))
+                expected = status.get(name, 0) if isinstance(status, dict) else status
+                costs[name].append(run_once(command, expected))
         for output in outputs:
             remove(output)
         return {

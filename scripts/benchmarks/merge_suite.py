@@ -47,6 +47,11 @@ def model(bench, seed, layers):
     return inputs.made(bench.folder / f"llama-{layers}-{seed}", code)
 
 
+def adapter(bench, layers=LAYERS):
+    code = ADAPTER.format(base=str(model(bench, 0, layers)))
+    return inputs.made(bench.folder / f"adapter-{layers}", code)
+
+
 def run(bench):
     folding(bench)
     summing(bench)
@@ -55,14 +60,14 @@ def run(bench):
 
 def folding(bench, layers=LAYERS):
     base, out = model(bench, 0, layers), bench.folder / "out"
-    adapter = inputs.made(bench.folder / f"adapter-{layers}", ADAPTER.format(base=str(base)))
+    lora = adapter(bench, layers)
     commands = {
         "cp": f"cp -r {base} {out} && sync",
-        "ours": [PTREE, "merge", base, "--lora", adapter, "-o", out],
-        "peer": python(PEFT, base, adapter, out),
+        "ours": [PTREE, "merge", base, "--lora", lora, "-o", out],
+        "peer": python(PEFT, base, lora, out),
     }
     costs, job = bench.race(commands, outputs=[out]), "fold a rank-16 adapter"
-    bench.at_most(job, costs["ours"], costs["cp"], "`cp` + `sync`", 1.5)
+    bench.at_most(job, costs["ours"], costs["cp"], "`cp` + `sync`", 1.3)
     bench.faster(job, costs["ours"], costs["peer"], "PEFT", 4)
     bench.within(job, costs["ours"], 200 * MiB)
 
@@ -70,15 +75,18 @@ def folding(bench, layers=LAYERS):
 def summing(bench, layers=LAYERS):
     (base, a, b), out = (model(bench, seed, layers) for seed in range(3)), bench.folder / "out"
     merge = [PTREE, "merge", a, b, "-o", out]
+    weights = ("--weights", "0.6,0.5")
     jobs = {
-        "`--average` of two": ([*merge, "--average"], 1.6),
-        "`--average` of two, weighted": ([*merge, "--average", "--weights", "0.3,0.7"], 1.6),
-        "`task` of two": ([*merge, "--method", "task", "--base", base, "--weights", "0.6,0.5"], 2),
+        "`--cast f16`": [PTREE, "convert", a, out, "--cast", "f16"],
+        "`--average` of two": [*merge, "--average"],
+        "`--average` of two, weighted": [*merge, "--average", *weights],
+        "`slerp` of two": [*merge, "--method", "slerp"],
+        "`task` of two": [*merge, "--method", "task", "--base", base, *weights],
+        "`dare` of two": [*merge, "--method", "dare", "--base", base, *weights],
     }
-    commands = {"cp": f"cp -r {a} {out} && sync"} | {job: each for job, (each, _) in jobs.items()}
-    costs = bench.race(commands, outputs=[out])
-    for job, (_, ratio) in jobs.items():
-        bench.at_most(job, costs[job], costs["cp"], "`cp` + `sync`", ratio)
+    costs = bench.race({"cp": f"cp -r {a} {out} && sync"} | jobs, outputs=[out])
+    for job in jobs:
+        bench.at_most(job, costs[job], costs["cp"], "`cp` + `sync`", 1.3)
         bench.within(job, costs[job], 200 * MiB)
 
 
@@ -95,7 +103,7 @@ def ties(bench, layers=LAYERS):
         commands["peer"] = f"{mergekit} {recipe} {out} {flags} && sync"
     costs = bench.race(commands, outputs=[out], runs=1)
     if mergekit:
-        bench.faster(job, costs["ours"], costs["peer"], "mergekit", 10)
+        bench.faster(job, costs["ours"], costs["peer"], "mergekit", 25)
     else:
-        bench.row(job, f"{costs['ours'].seconds:.2f} s; MERGEKIT is not set", "≥ 10 ×", False)
+        bench.row(job, f"{costs['ours'].seconds:.2f} s; MERGEKIT is not set", "≥ 25 ×", False)
     bench.within(job, costs["ours"], 200 * MiB)

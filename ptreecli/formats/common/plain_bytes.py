@@ -19,7 +19,7 @@ from ptreecli.storage.store import Sink
 from ptreecli.tree.paths import Path
 from ptreecli.units import KiB, MiB
 
-_STEP_BYTES = 32 * MiB
+STEP_BYTES = 32 * MiB
 _SMALL_ARRAY, _BATCH_BYTES = 16 * KiB, 256 * KiB
 
 
@@ -32,12 +32,8 @@ def file_steps(
     packed: bool,
 ) -> Iterator[Step]:
     """Write `head`, then `arrays`. If `packed`, narrow elements share bytes."""
-    parts = []
-    for path, leaf in arrays:
-        limit = leaf.size if leaf.element.bits < 8 else _STEP_BYTES // leaf.element.size
-        parts += [
-            Part(path, leaf, slab) for slab in windows.slabs(windows.whole(leaf.shape), limit)
-        ]
+    wholes = (Part(path, leaf, windows.whole(leaf.shape)) for path, leaf in arrays)
+    parts = [part for whole in wholes for part in slabs_of(whole)]
     if not options.can_patch:
         yield _Write(file, None, head, parts, packed)
         return
@@ -49,6 +45,13 @@ def file_steps(
             step := (_WriteSmall if len(batch) > 1 else _Write)(file, offset, b"", batch, packed)
         )
         offset += step.writes
+
+
+def slabs_of(part: Part) -> list[Part]:
+    """One for each step. Narrow elements stay together, since they may share bytes."""
+    path, leaf, window = part
+    limit = leaf.size if leaf.element.bits < 8 else STEP_BYTES // leaf.element.size
+    return [Part(path, leaf, slab) for slab in windows.slabs(window, limit)]
 
 
 def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:

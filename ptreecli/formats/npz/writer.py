@@ -53,7 +53,11 @@ class NpzWriter(_FileWriter):
             for name, (path, x) in named.items()
         ]
         walk = walk_block.encode(flat.walk_text(contents))
-        self.steps = [(Session(), WriteZip("", entries, tail=walk, comment=walk_block.MARK))]
+        self._archive = WriteZip("", entries, tail=walk, comment=walk_block.MARK)
+        self.steps = [(Session(), step) for step in self._archive.steps(options)]
+
+    def finish(self, output: Destination, results: Sequence[Any]) -> None:
+        self._archive.finish(output, iter(results))
 
 
 def _check(name: str, path: Path, named: Mapping[str, object]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptreecli.arrays import windows
-from ptreecli.engine.steps import Part, Session, Step
+from ptreecli.engine.steps import Part, Session
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.common.zip_step import Entry, WriteZip
 from ptreecli.formats.contents import Contents
@@ -18,6 +18,7 @@ from ptreecli.formats.torch.pickling import check_array, pickled
 from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import true_ties
+from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path, listing
 from ptreecli.tree.stored import map_leaves
 
@@ -35,6 +36,7 @@ class TorchWriter(ModelWriter):
 
     def __init__(self, contents: Contents, options: WriteOptions) -> None:
         super().__init__()
+        self._archives: list[WriteZip] = []
         for path, leaf in contents.arrays:
             with blaming(path):
                 check_array(leaf)
@@ -47,7 +49,7 @@ class TorchWriter(ModelWriter):
             if options.max_shard_size is not None:
                 raise UsageError("`max_shard_size` needs a folder, and this name is a file's")
             value = Nesting.of(contents).restored(tree)
-            self.steps.append((Session(), _file_step("", value, contents.arrays)))
+            self._add(_archive("", value, contents.arrays), options)
             return
         if others := [path for path, leaf in contents.leaves if not isinstance(leaf, ArrayLeaf)]:
             message = f"a model folder holds only arrays, and not {listing(others, 3)}"
@@ -57,10 +59,20 @@ class TorchWriter(ModelWriter):
             self.add_index(files, {})
             for key, shard in files.shards.items():
                 value = {name: leaf for name, (_, leaf) in shard.items()}
-                self.steps.append((Session(), _file_step(key, value, list(shard.values()))))
+                self._add(_archive(key, value, list(shard.values())), options)
+
+    def _add(self, archive: WriteZip, options: WriteOptions) -> None:
+        self._archives.append(archive)
+        self.steps += [(Session(), step) for step in archive.steps(options)]
+
+    def finish(self, output: Destination, results: Sequence[Any]) -> None:
+        remaining = iter(results)
+        for archive in self._archives:
+            archive.finish(output, remaining)
+        super().finish(output, results)
 
 
-def _file_step(file: str, value: Any, arrays: Sequence[tuple[Path, ArrayLeaf]]) -> Step:
+def _archive(file: str, value: Any, arrays: Sequence[tuple[Path, ArrayLeaf]]) -> WriteZip:
     ties = true_ties(arrays)
     stored = [(path, leaf) for path, leaf in arrays if leaf not in ties]
     keys = {leaf: str(number) for number, (_, leaf) in enumerate(stored)}

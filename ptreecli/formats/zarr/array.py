@@ -27,6 +27,7 @@ from ptreecli.lazy.codecs import (
     Codec,
     blosc_padding,
     crc32c,
+    match_checksums,
     read_plain,
     read_run,
 )
@@ -235,6 +236,37 @@ class ChunkedArray(ArrayLeaf):
             if chunk := self.chunk(index, scratch):
                 yield windows.cell_window(index, self.tile, self.shape), chunk
 
+    def is_sound(self, region: Window, scratch: Scratch) -> bool:
+        """Plain chunks that lie end to end are verified several at a time."""
+        layout, (grid, counts, size) = self.layout, self._geometry
+        if self.checksums is None or layout.encoding != PLAIN_WITH_CHECKSUM or not layout.shard:
+            return False
+        held = tuple([(a // n, -(-b // n)) for (a, b), n in zip(region, self.tile, strict=True)])
+        start, stop = windows.flat_range(held, grid)
+        length, index = size + CHECKSUM_BYTES, tuple([a for a, _ in held])
+        first, most = self.chunk(index, scratch), len(scratch.buffer) // length
+        if not first or not most or stop - start != windows.volume(held):
+            return False
+        source, offset, _ = first.span
+        file_index = tuple(map(operator.floordiv, index, counts))
+        span, table = self._shard(file_index, scratch)[1] or (first.span, b"")
+        place = windows.flat_index(tuple(map(operator.mod, index, counts)), counts)
+        offsets = range(offset - span.offset, span.length - length + 1, length)[: stop - start]
+        entries = b"".join([struct.pack("<QQ", at, length) for at in offsets])
+        if len(offsets) < stop - start or not table.startswith(entries, place * INDEX_ENTRY_BYTES):
+            return False
+        reader = scratch.reader(source)
+        for at in range(start, stop, most):
+            end = min(at + most, stop)
+            reader.read_into(
+                offset + (at - start) * length, stored := scratch.buffer[: (end - at) * length]
+            )
+            if not match_checksums(
+                stored, size, self.checksums[at * CHECKSUM_BYTES : end * CHECKSUM_BYTES]
+            ):
+                return False
+        return True
+
     def absent_value(self) -> Array | None:
         return None if self.complete else self.fill_value()
 
@@ -350,10 +382,7 @@ class ChunkedArray(ArrayLeaf):
         counts = self._geometry[1]
         file_index = tuple(map(operator.floordiv, index, counts))
         place = windows.flat_index(tuple(map(operator.mod, index, counts)), counts)
-        key, shard = scratch.remember(
-            (self.origin, file_index),
-            lambda: (self.layout.key(file_index), self._read_shard(file_index, scratch)),
-        )
+        key, shard = self._shard(file_index, scratch)
         name = f"{key}#{place}" if math.prod(counts) > 1 else key
         if shard is None:
             return None, name
@@ -368,6 +397,12 @@ class ChunkedArray(ArrayLeaf):
         if self.complete:
             raise self._lost(name, span.source)
         return None, name
+
+    def _shard(self, file_index: Index, scratch: Scratch) -> tuple[str, tuple[Span, bytes] | None]:
+        return scratch.remember(
+            (self.origin, file_index),
+            lambda: (self.layout.key(file_index), self._read_shard(file_index, scratch)),
+        )
 
     def _read_shard(self, file_index: Index, scratch: Scratch) -> tuple[Span, bytes] | None:
         layout, span = self.layout, self.file(file_index)

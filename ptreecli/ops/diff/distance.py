@@ -5,17 +5,19 @@ Blocks come as the rows of a matrix, so that many small arrays take one call int
 
 from __future__ import annotations
 
+import array
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ptreecli import kernels
 from ptreecli.arrays.bits import bits_of
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.summary import dot
 from ptreecli.arrays.windows import Shape, Window, extents
 
-_SINGLE_FROM = 4096  # Elements. For fewer, doubles cost no more.
+SINGLE_FROM = 4096  # Elements. For fewer, doubles cost no more.
 _LEAST_SINGLE = 1e-20  # Terms of a smaller sum of squares may have vanished.
 
 
@@ -119,12 +121,26 @@ def with_difference(
 
     elements = element_type(first.dtype), element_type(second.dtype)
     is_narrow = all(each.kind == "float" and each.bits <= 32 for each in elements)
-    if is_narrow and not exact and len(first) == 1 and first.size >= _SINGLE_FROM:
+    if is_narrow and not exact and len(first) == 1 and first.size >= SINGLE_FROM:
         found = in_type(np.float32)
         checked = zip(found[3][0], found[:3], strict=False)
         if all(_LEAST_SINGLE < total < math.inf or not block.any() for total, block in checked):
             return found
     return in_type(np.complex128 if any(e.kind == "complex" for e in elements) else np.float64)
+
+
+def measure_fused(first: Array, second: Array, window: Window) -> Distance | None:
+    """`measure` of two flat blocks without a tolerance, if a kernel can do it."""
+    found = array.array("d", bytes(7 * 8))
+    if (differing := kernels.run("distance", found, first, second)) is None:
+        return None
+    place, absolute, relative, *totals = found
+    sums, index = Sums(*totals), list[int]()
+    for start, stop in reversed(window):
+        place, within = divmod(place, stop - start)
+        index.insert(0, start + int(within))
+    measured = Distance(differing, tuple(index), absolute, relative, sums.difference, 0, sums)
+    return measured if differing else Distance(sums=sums)
 
 
 def measure(

@@ -11,7 +11,14 @@ from ptreecli.engine.sources import Arrays, check_sources
 from ptreecli.engine.steps import Advance, Part
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.ops.diff.distance import Buffers, Distance, Tolerance, measure
+from ptreecli.ops.diff.distance import (
+    SINGLE_FROM,
+    Buffers,
+    Distance,
+    Tolerance,
+    measure,
+    measure_fused,
+)
 from ptreecli.ops.diff.pairs import side_by_side
 
 Found = tuple[Distance, bool]
@@ -44,6 +51,8 @@ def _compare(
     for window, (a, b) in side_by_side(part, scratch, advance):
         if lazily and not measured and a.dtype == b.dtype and _same_bytes(a, b):
             is_whole = False
+        elif found := tolerance is None and a.size >= SINGLE_FROM and measure_fused(a, b, window):
+            measured.append(found)
         else:
             measured += measure(a[None], b[None], window, tolerance, buffers)
     return Distance.total(measured), is_whole

@@ -121,6 +121,10 @@ def _digest(finite: bool, part: Part, scratch: Scratch, advance: Advance) -> _Ta
 
 def _check(finite: bool, part: Part, scratch: Scratch, advance: Advance) -> _Tally:
     tally, leaf = _Tally(), part.leaf
+    with suppress(DamageError):  # The long way names it.
+        if not finite and leaf.is_sound(part.window, scratch):
+            advance(part.size)
+            return tally
     # All are located first: reading one pushes the code that locates the next out of the cache.
     located = []
     try:
