@@ -1,4 +1,4 @@
-"""The examples in the manual run, page by page and in order."""
+"""The examples in the manual run, page by page and in order, and print what it shows."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tests.training import save_run
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)", re.MULTILINE)
+COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +43,24 @@ def test_examples(page, samples, tmp_path, monkeypatch):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
             continue
-        for command in COMMAND.findall(code):
-            done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+        for command, shown in COMMAND.findall(code):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            done = subprocess.run(["bash", "-c", command], **pipes)
             status = re.search(r"# exits with (\d)", command)
-            assert done.returncode == (int(status[1]) if status else 0), (command, done.stderr)
+            assert done.returncode == (int(status[1]) if status else 0), (command, done.stdout)
+            assert not shown.strip() or is_shown(done.stdout, shown), (command, done.stdout)
+
+
+def is_shown(printed, shown):
+    """`...` stands for anything, and blanks and line breaks count alike."""
+    parts = [re.escape(" ".join(part.split())) for part in shown.split("...")]
+    return bool(re.fullmatch(".*".join(parts), " ".join(printed.split())))
+
+
+def test_other_output_than_the_shown_is_noticed():
+    assert is_shown("wrote 3 arrays\nin 0.1 s\n", "wrote 3 arrays in ... s")
+    assert not is_shown("wrote 4 arrays in 0.1 s", "wrote 3 arrays ...")
+    assert not is_shown("warning: x\nwrote 3 arrays", "wrote 3 arrays")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

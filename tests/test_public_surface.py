@@ -1,9 +1,10 @@
-"""What a release offered must work in every later one, so no line may leave public_surface.txt.
+"""A program that follows a released manual keeps working, so no line may leave public_surface.txt.
 
-After adding to the interface on purpose: `python -m tests.test_public_surface` adds the new lines.
+After a release, `python -m tests.test_public_surface` adds the names and flags in its manual.
 """
 
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -11,6 +12,8 @@ import click
 import ptreecli as pt
 from ptreecli.cli.main import main
 
+ROOT = Path(__file__).parent.parent
+IMPLIED = {"__init__", *map(str, range(10))}
 LISTED = Path(__file__).with_name("public_surface.txt")
 
 # These classes have more, for the formats and the engine.
@@ -78,15 +81,19 @@ def surface(folder):
     return lines
 
 
-def test_the_surface_is_the_listed_one(tmp_path):
-    listed, offered = set(LISTED.read_text().splitlines()), surface(tmp_path)
-    assert not listed - offered, "programs that use these would break"
-    assert not offered - listed, "list these, if they are meant to be kept for good"
+def shown(lines):
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.*")]
+    words = set(re.findall(r"[\w-]+", " ".join(p.read_text(errors="ignore") for p in pages)))
+    return {line for line in lines if set(re.findall(r"[\w-]+", line)) - IMPLIED <= words}
+
+
+def test_what_the_manual_has_shown_is_still_there(tmp_path):
+    assert not set(LISTED.read_text().splitlines()) - surface(tmp_path)
 
 
 if __name__ == "__main__":
     import tempfile
 
     with tempfile.TemporaryDirectory() as scratch:
-        lines = surface(Path(scratch)) | set(LISTED.read_text().splitlines())
+        lines = shown(surface(Path(scratch))) | set(LISTED.read_text().splitlines())
     LISTED.write_text("".join(f"{line}\n" for line in sorted(lines)))

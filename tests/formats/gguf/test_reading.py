@@ -137,7 +137,11 @@ def header(*fields):
         (b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), DamageError, "cut short"),
         (header(struct.pack("<IQ", 8, 1 << 62)), DamageError, "cut short"),
         (header(struct.pack("<IIQ", 9, 0, 5_000_000), bytes(5_000_000)), FormatError, "limit"),
-        (header(b"\x09\0\0\0", struct.pack("<IQ", 9, 1) * 10_000), DamageError, "nested too deeply"),
+        (
+            header(b"\x09\0\0\0", struct.pack("<IQ", 9, 1) * 10_000),
+            DamageError,
+            "nested too deeply",
+        ),
     ],
     ids=["old", "many tensors", "long text", "many values", "deep"],
 )
