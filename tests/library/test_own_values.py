@@ -33,7 +33,7 @@ def path(tmp_path):
     return tmp_path / "a"
 
 
-@pytest.mark.parametrize("format", ["zarr", "ocdbt"])
+@pytest.mark.parametrize("format", ["zarr", "ocdbt", "orbax"])
 def test_each_gets_its_own_and_one_alone_gets_the_first(format, tmp_path):
     path = tmp_path / "a"
     assert save(path, format=format) == [None] * 3
@@ -89,6 +89,12 @@ def test_a_format_with_no_room_for_them_is_refused(tmp_path):
     assert [error.code for error in outcomes] == ["process-values"] * 3 and not file.exists()
     assert save(file, allow="process-values") == [None] * 3
     assert_same(load_file(file)["own.mean"], own(0)["mean"])
+
+
+def test_an_edited_state_has_the_edited_values_in_every_process(path, tmp_path):
+    done = pt.convert(path, tmp_path / "b", set="own.position=5")
+    assert "process 0" in done.left_out[0]["reason"]
+    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["position"] == 5
 
 
 def test_damage_to_them_is_found(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ptreecli.errors import FETCH_AGAIN, DamageError, missing
 from ptreecli.findings import Finding, LeftOut
+from ptreecli.formats import processes
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.documents import parsing, read_json, read_object
 from ptreecli.formats.common.probe import Probe
@@ -44,6 +45,8 @@ def read(probe: Probe) -> Checkpoint:
         checkpoint.tree = Json(read_json(probe.location / name))
     else:
         _read_items(checkpoint, probe, handlers)
+    home_of = checkpoint.home_of
+    checkpoint.home_of = lambda key: processes.HOME if processes.is_file(key) else home_of(key)
     with parsing(probe.location / files.STEP_METADATA):
         layout = {"orbax": handlers if isinstance(handlers, dict) else {"": handlers}}
         layout = layout if handlers else {}

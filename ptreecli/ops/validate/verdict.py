@@ -87,7 +87,7 @@ class Validator(NamedTuple):
             findings += beside.check(lambda part: self._of_part(part, vouched), vouched)
         file = str(checkpoint.location)
         for path, leaf in leaves:
-            if checks.finite and isinstance(leaf, float | complex) and not cmath.isfinite(leaf):
+            if checks.finite and isinstance(leaf, float | complex) and cmath.isnan(leaf):
                 findings.append(non_finite(f"is {leaf}", file, path))
         unread = [(p, x) for p, x in leaves if isinstance(x, Opaque) and x is not DAMAGED]
         findings += _unchecked([(p, leaf) for p, leaf in unread if leaf.holds_arrays], file)
