@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -83,7 +84,10 @@ def _report(error: Exception) -> int:
         if isinstance(error, RefusalError):
             message += f" [{error.code}]"
             hint = f"{hint or ''} To go on all the same, add --allow {error.code}.".lstrip()
-        terminal.complain("error", message, hint, error.summary.removesuffix(error.message))
+        where = error.summary.removesuffix(error.message)
+        if re.match(r"`[a-z_]+`( |$)", error.file or "") and not os.path.lexists(error.file or ""):
+            where = terminal.with_flags(where)  # An option stands where a file would.
+        terminal.complain("error", message, hint, where)
         return error.exit_code
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""

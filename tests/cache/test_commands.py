@@ -177,7 +177,7 @@ def test_validate_reports_for_people_and_for_ci(ptree, full_root):
         (["save", TOY, "-o", f"{'a' * 64}.bin"], "another graph"),
         (["save", TOY, "-o", "new.bin", "--anchor", "0:0"], "--revision 2"),
         (["save", "mixed.json"], "vertex 1 has both"),
-        (["save", TOY_TAPE], "rev3.bin: not"),
+        (["save", TOY_TAPE], "rev3.bin: byte 150 is not UTF-8"),
         (["convert", "old.bin", "old.bin", "--revision", 1, "--force"], "is the input"),
         (["convert", "old.bin", "new.bin", "--revision", 1], "not a phasic tape"),
         (["convert", TOY_TAPE, "new.bin", "--revision", 1, "--graph", "mixed.json"], "vertices"),

@@ -193,5 +193,5 @@ def test_thousands_of_tiny_chunks_are_packed_as_they_are(ptree, tmp_path):
     assert (
         ptree("convert", tmp_path / "in", tmp_path / "out", "--json").json["plan"]["encoded"] == 0
     )
-    assert len(list((tmp_path / "out/%root/c").iterdir())) == 2
-    assert_same(zarr.open_array(tmp_path / "out/%root")[:], array)
+    assert len(list((tmp_path / "out/c").iterdir())) == 2
+    assert_same(zarr.open_array(tmp_path / "out")[:], array)

@@ -55,8 +55,9 @@ def test_a_job_that_needs_a_lost_item_fails(ptree, whole, step, tmp_path):
 
 def test_a_lost_item_that_is_no_tree_is_named(ptree, step, tmp_path):
     shutil.rmtree(step / "config")
-    done = ptree("convert", step, tmp_path / "out", "--to", "orbax", "--json").json
-    assert [each["name"] for each in done["left_out"]] == ["config"]
+    command = ("convert", step, tmp_path / "out", "--to", "orbax")
+    assert "the item 'config' is missing" in ptree(*command, status=2).err
+    ptree(*command, "--drop=config")
     restored = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(tmp_path / "out")
     assert_same(restored["params"], PARAMS)
     ptree("validate", step, status=1)
