@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import enum
+import math
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -134,7 +135,7 @@ class Tied(nnx.Module):
 
 
 @pytest.mark.parametrize(
-    "as_saved", [lambda x: x, nnx.state, lambda x: nnx.state(x).to_pure_dict()]
+    "as_saved", [lambda x: x, nnx.state, lambda x: nnx.to_pure_dict(nnx.state(x))]
 )
 def test_what_nnx_holds_twice_stays_one(as_saved, tmp_path):
     path = saved(tmp_path / "a", {"model": as_saved(Tied(0)), "step": 3})
@@ -205,9 +206,17 @@ def test_orbaxs_metadata_and_types_are_templates(tmp_path):
     state = {"w": jax.device_put(W, rows), "host": [W], "step": 3, "name": "a"}
     (checkpointer := ocp.PyTreeCheckpointer()).save(path := tmp_path / "a", state)
     metadata = checkpointer.metadata(path)
-    for like in (metadata, metadata.item_metadata.tree, v1.pytree_metadata(path, None)):
+    for like in (metadata, metadata.item_metadata.tree, v1.metadata(path, None)):
         assert_same(loaded := pt.load(path, like=like), state)
         assert loaded["w"].sharding == rows
     assert_same(pt.load(path, like=state | {"step": int, "name": str}), state)
     with pytest.raises(MismatchError, match="any elements to keep"):
         pt.load(path, like=state | {"epoch": int}, missing="keep")
+
+
+@pytest.mark.parametrize("optimiser", [optax.lbfgs(), optax.contrib.reduce_on_plateau()])
+def test_an_infinite_scalar_is_no_divergence(optimiser, tmp_path):
+    state = {"optimiser": optimiser.init(W), "best": math.inf}
+    assert pt.validate(saved(tmp_path / "a", state), finite=True, strict=True).ok
+    for n, bad in enumerate([math.nan, np.float32("nan"), np.full(2, np.inf)]):
+        assert not pt.validate(saved(tmp_path / str(n), state | {"x": bad}), finite=True).ok

@@ -119,6 +119,14 @@ def _is_zarr(probe: Probe) -> bool:
     )
 
 
+def _is_zero(probe: Probe) -> object:
+    return torch.may_be_zero(probe) and _load("torch.zero:is_zero")(probe)
+
+
+def _holds_numbered_ranks(probe: Probe) -> object:
+    return torch.may_hold_numbered_ranks(probe) and _load("torch.reader:are_ranks")(probe)
+
+
 # The first sign that matches wins.
 FORMATS = (
     Format(
@@ -165,6 +173,7 @@ FORMATS = (
         ["max_shard_size"],
         on_clusters=True,
     ),
+    Format("DeepSpeed", [Sign(_is_zero, "torch.zero:read")]),
     Format(
         "model folder",  # With safetensors, PyTorch or flax inside.
         [
@@ -178,6 +187,7 @@ FORMATS = (
         [
             Sign(torch.is_legacy_torch, "torch.reader:read_legacy"),
             Sign(torch.is_unzipped_torch, "torch.reader:read_unzipped"),
+            Sign(_holds_numbered_ranks, "torch.reader:read_ranks"),
             Sign(torch.holds_rank_files, "torch.reader:read_ranks", certain=False),
         ],
         "torch.writer:TorchWriter",

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.windows import Shape
+from ptreecli.errors import FormatError
 from ptreecli.formats.common.pieced import PiecedArray
 from ptreecli.formats.pickles.objects import Call
 from ptreecli.formats.torch.containers import Meter, attributes_of
@@ -30,6 +31,7 @@ class LocalShard(NamedTuple):
     leaf: ArrayLeaf
     shape: Shape  # Of the whole tensor.
     cuts: Sequence[Sequence[Cut]]  # For each axis, the coarsest first.
+    is_later: bool  # It is not that of the mesh's first rank.
 
 
 def local_shard(leaf: Any, shape: Shape, spec: Any, meter: Meter) -> LocalShard | None:
@@ -55,7 +57,7 @@ def local_shard(leaf: Any, shape: Shape, spec: Any, meter: Meter) -> LocalShard 
     for axis in cuts:
         axis.sort(key=lambda cut: cut.strided)
     cut_orders = [[cut.dimension for cut in axis] for axis in cuts if axis]
-    return LocalShard(leaf, shape, cuts) if orders in ([], cut_orders) else None
+    return LocalShard(leaf, shape, cuts, any(coordinate)) if orders in ([], cut_orders) else None
 
 
 def whole_tensor(origin: Location, shards: Sequence[LocalShard]) -> ArrayLeaf | None:
@@ -66,7 +68,7 @@ def whole_tensor(origin: Location, shards: Sequence[LocalShard]) -> ArrayLeaf | 
     held = [shard for shard in shards if shard.leaf.size] or [first]
     if any(shard.leaf.ndim != len(first.shape) for shard in held):
         return None
-    starts = []
+    starts, is_regular = [], True
     for axis, cuts in enumerate(first.cuts):
         counts = [len({shard.cuts[axis][n].place for shard in shards}) for n in range(len(cuts))]
         for n, cut in enumerate(cuts):
@@ -75,6 +77,10 @@ def whole_tensor(origin: Location, shards: Sequence[LocalShard]) -> ArrayLeaf | 
                 return None
         # Shards may be uneven, so each starts where those before it end.
         extents = dict(sorted((tuple(s.cuts[axis]), s.leaf.shape[axis]) for s in held))
+        if any(cut.strided > 1 for cut in cuts):
+            is_regular &= all(
+                _share(first.shape[axis], at, counts) == n for at, n in extents.items()
+            )
         starts.append(
             dict(zip(extents, itertools.accumulate([0, *extents.values()]), strict=False))
         )
@@ -82,7 +88,21 @@ def whole_tensor(origin: Location, shards: Sequence[LocalShard]) -> ArrayLeaf | 
         (tuple([at[tuple(cuts)] for at, cuts in zip(starts, shard.cuts, strict=True)]), shard.leaf)
         for shard in held
     ]
-    return PiecedArray.of(origin, first.shape, pieces)
+    whole = PiecedArray.of(origin, first.shape, pieces)
+    if not is_regular:
+        message = "the DTensor's strided shards are uneven, and not one block each"
+        hint = "Call redistribute() with Shard and Replicate before saving it."
+        raise FormatError(message, file=origin, hint=hint)
+    return whole
+
+
+def _share(extent: int, cuts: Sequence[Cut], counts: Sequence[int]) -> int:
+    """What `torch.chunk` leaves of an axis, cut after cut. Shards of other sizes were cut in the
+    other order, and hold rows of several blocks."""
+    for cut, count in zip(cuts, counts, strict=True):
+        step = -(-extent // count)
+        extent = max(min(step, extent - step * cut.place), 0)
+    return extent
 
 
 def _layout(shard: LocalShard) -> object:

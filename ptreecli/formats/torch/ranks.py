@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ptreecli.errors import FormatError, damaged
@@ -11,7 +11,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.probe import Probe, several_checkpoints
 from ptreecli.formats.torch.dtensors import whole_tensor
-from ptreecli.formats.torch.signs import RANK_FILE
+from ptreecli.formats.torch.signs import NUMBERED_FILE, RANK_FILE
 from ptreecli.formats.torch.values import Translator
 from ptreecli.storage.store import Location
 from ptreecli.tree.stored import leaves, map_leaves
@@ -23,7 +23,7 @@ def families(folder: Probe) -> list[list[str]]:
     """The names that differ only in their rank, each family by rising rank."""
     found: dict[tuple[str, str], list[tuple[int, str]]] = {}
     for name in sorted(folder.files):
-        if match := RANK_FILE.fullmatch(name):
+        if match := RANK_FILE.fullmatch(name) or NUMBERED_FILE.fullmatch(name):
             found.setdefault((match[1], match[3]), []).append((int(match[2]), name))
     return [[name for _, name in sorted(family)] for family in found.values()]
 
@@ -31,15 +31,17 @@ def families(folder: Probe) -> list[list[str]]:
 def model_family(folder: Probe) -> list[str]:
     """The model's files, since trainers save the optimiser's shards beside them."""
     found = families(folder)
+    found = [family for family in found if RANK_FILE.fullmatch(family[0])] or found
     models = [family for family in found if family[0].startswith("model")] or found
     if len(models) > 1:
         raise several_checkpoints(folder.location, [family[0] for family in models])
     return models[0]
 
 
-def family_of(file: Location) -> list[str]:
-    folder = Probe.of(file.parent) if RANK_FILE.fullmatch(file.name) else None
-    found = families(folder) if folder else []
+def family_of(file: Location, are_ranks: Callable[[Probe], bool]) -> list[str]:
+    folder = Probe.of(file.parent) if file.name.rpartition(".")[0][-1:].isdigit() else None
+    is_rank = folder and (RANK_FILE.fullmatch(file.name) or are_ranks(folder))
+    found = families(folder) if folder and is_rank else []
     return next((family for family in found if file.name in family), [file.name])
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from ptreecli.errors import FormatError, missing
+from ptreecli.errors import DamageError, FormatError, missing
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import refuse_stand_in
 from ptreecli.formats.common.probe import Probe
@@ -47,12 +48,27 @@ def read_unzipped(probe: Probe) -> Checkpoint:
 def read_ranks(probe: Probe) -> Checkpoint:
     """A folder with a file for each rank."""
     names = ranks.model_family(probe)
-    checkpoint = _read_file(probe.location / names[0], _load(probe.location / names[0]))
+    checkpoint = _read_file(probe.location / names[0], load_file(probe.location / names[0]))
     if not all(map(checkpoint.owns, names)) and not checkpoint.faults:
         message = f"holds files of single ranks, with no DTensors to join: {', '.join(names[:6])}"
         raise FormatError(message, file=probe.location, hint="Name the one that you mean.")
     checkpoint.location = checkpoint.opened_as = probe.location
     return checkpoint
+
+
+def are_ranks(folder: Probe) -> bool:
+    """Whether `model_0.pt`, `model_1.pt` and the like are the shards of ranks, and no steps."""
+    for family in ranks.families(folder):
+        if len(family) > 1:
+            with suppress(DamageError, FormatError):
+                saved = load_file(folder.location / family[1])
+                translator = Translator(
+                    Checkpoint("torch", folder.location), saved.tensors, Meter()
+                )
+                translator.tree(saved.value)
+                if any(shard.is_later for _, shard in translator.shards.values()):
+                    return True
+    return False
 
 
 def _read_file(file: Location, saved: Saved) -> Checkpoint:
@@ -62,7 +78,7 @@ def _read_file(file: Location, saved: Saved) -> Checkpoint:
 
     def translated(name: str) -> tuple[Translator, Any]:
         if name not in files:
-            files[name] = _load(file.parent / name)
+            files[name] = load_file(file.parent / name)
         translator = Translator(checkpoint, files[name].tensors, Meter())
         tree = translator.tree(files[name].value)
         files[name] = files[name]._replace(value=None)  # There may be hundreds.
@@ -71,17 +87,17 @@ def _read_file(file: Location, saved: Saved) -> Checkpoint:
     translator, tree = own = translated(file.name)
     checkpoint.contents = translator.nesting.added_to(checkpoint.contents)
     if translator.shards and not checkpoint.faults:
-        names = ranks.family_of(file)
+        names = ranks.family_of(file, are_ranks)
         every = ask_each(file, lambda name: own if name == file.name else translated(name), names)
         checkpoint.owns = set(names).__contains__
         if len(names) > 1:
             checkpoint.details.append(f"{len(names)} ranks")
         with checkpoint.noting_faults():
             tree = tree if checkpoint.faults else ranks.joined(checkpoint, every)
-    return _complete(checkpoint, tree, list(files.values()))
+    return complete(checkpoint, tree, list(files.values()))
 
 
-def _load(file: Location) -> Saved:
+def load_file(file: Location) -> Saved:
     probe = Probe.of(file)
     if probe is None:
         raise missing(file)
@@ -97,14 +113,14 @@ def read_model(probe: Probe) -> Checkpoint:
     meter = Meter()
 
     def read_shard(file: Location) -> dict[str, Any]:
-        files.append(saved := _load(file))
+        files.append(saved := load_file(file))
         return Translator(checkpoint, saved.tensors, meter).named(saved.value)
 
     named, _ = read_weights(checkpoint, probe, read_shard)
-    return _complete(checkpoint, grouped(named), files)
+    return complete(checkpoint, grouped(named), files)
 
 
-def _complete(checkpoint: Checkpoint, tree: Any, files: Sequence[Saved]) -> Checkpoint:
+def complete(checkpoint: Checkpoint, tree: Any, files: Sequence[Saved]) -> Checkpoint:
     checkpoint.tree = with_ties(tree)
     checkpoint.stored_bytes = sum(saved.tensors.file.size() or 0 for saved in files)
     unread = [member for saved in files for member in saved.unread.values()]

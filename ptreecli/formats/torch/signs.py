@@ -8,6 +8,10 @@ from ptreecli.formats.common.probe import Probe
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 RANK_FILE = re.compile(r"([^.].*rank[_-]?|rank[_-]?)([0-9]{1,6})(\.pt|\.pth|\.bin|\.ckpt)")
+NUMBERED_FILE = re.compile(r"([^.].*_)([0-9]{1,6})(\.pt)")  # As torch_checkpointing names them.
+ZERO_MODEL = "mp_rank_00_model_states.pt"
+ZERO_OPTIMISER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,6})_?mp_rank_00_optim_states\.pt")
+_ZERO_PART = re.compile(rf"(zero_pp_rank_[0-9]+_)?{ZERO_MODEL}")
 EXPORTED_FILE = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 
 
@@ -19,6 +23,18 @@ def is_legacy_torch(probe: Probe) -> bool:
 
 def holds_rank_files(probe: Probe) -> bool:
     return any(map(RANK_FILE.fullmatch, probe.files))
+
+
+def may_hold_numbered_ranks(probe: Probe) -> bool:
+    return any(map(NUMBERED_FILE.fullmatch, probe.files_named("_0.pt", "_1.pt")))
+
+
+def may_be_zero(probe: Probe) -> bool:
+    """Not if the model is also split in another way, or has been joined beside its parts."""
+    parts = probe.files_named("model_states.pt")
+    if probe.files_named(".safetensors", ".bin") or not all(map(_ZERO_PART.fullmatch, parts)):
+        return False
+    return any(map(ZERO_OPTIMISER.fullmatch, probe.files)) or parts not in ([], [ZERO_MODEL])
 
 
 def is_exported(probe: Probe) -> bool:

@@ -156,6 +156,8 @@ def _non_finite(path: Path, leaf: ArrayLeaf, tally: _Tally) -> list[Finding]:
         absent = None if tally.faults else leaf.absent_value()
         if absent is not None and not cmath.isfinite(fill := complex(absent)):
             counts["NaN" if cmath.isnan(fill) else "infinite"] += leaf.size - tally.seen
+    if not leaf.shape:  # That is how a loop says that it has no best loss yet.
+        del counts["infinite"]
     if not any(counts.values()):
         return []
     found = " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)

@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
+import torch_checkpointing
+from hypothesis import example, given, settings, strategies as st
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import ptreecli as pt
 from ptreecli.errors import DamageError, FormatError, PtreeWarning
@@ -53,6 +55,42 @@ def test_fsdp_over_tensor_parallelism(tmp_path):
 
     save_ranks(tmp_path, (3, 2), sharded, names=("dp", "tp"))
     assert_same(pt.load(tmp_path), {"weight": whole.numpy()})
+
+
+@given(st.integers(1, 20), st.sampled_from([(3, 2), (2, 2), (2, 3)]))
+@settings(max_examples=12)
+@example(13, (3, 2))
+def test_strided_shards_are_joined_in_order_or_refused(tmp_path_factory, length, shape):
+    whole, placements = torch.arange(length), [_StridedShard(0, split_factor=shape[1]), Shard(0)]
+    folder = tmp_path_factory.mktemp("strided")
+    save_ranks(folder, shape, lambda mesh: {"w": cut(whole, mesh, placements)})
+    try:
+        assert_same(pt.load(folder), {"w": whole.numpy()})
+    except FormatError as error:
+        assert "not one block" in str(error) and length % (shape[0] * shape[1])
+
+
+def test_the_ranks_of_torch_checkpointing_are_joined(tmp_path):
+    alone = torch_checkpointing.CheckpointWriterConfig(barrier_config=None, write_to_temp_dir=False)
+    saver = torch_checkpointing.SyncCheckpointSaverConfig(writer_config=alone)
+    (step := tmp_path / "step_5").mkdir()
+    for rank in range(2):
+        with playing(rank, (2,)) as mesh:
+            manager = torch_checkpointing.CheckpointManager.Config(save=saver).build()
+            state = {"model": rows(mesh), "optimizer": {"m": cut(-GRID, mesh, [Shard(1)])}}
+            manager.save(str(step), state)
+            manager.close()
+    for path in (tmp_path, step, step / "model_1.pt"):
+        assert_same(pt.load(path), WHOLE)
+    assert_same(pt.load(step / "optimizer_0.pt"), {"m": -GRID.numpy()})
+
+
+def test_steps_that_one_rank_saved_are_no_ranks(tmp_path):
+    with playing(0, (1,)) as mesh:
+        for step in range(2):
+            torch.save({"w": cut(GRID + step, mesh, [Shard(0)])}, tmp_path / f"model_{step}.pt")
+    assert_same(pt.load(tmp_path), {"w": GRID.numpy() + 1})
+    assert_same(pt.load(tmp_path / "model_1.pt"), {"w": GRID.numpy() + 1})
 
 
 def test_the_folder_means_the_model_and_a_file_means_its_family(ptree, tmp_path):
