@@ -11,18 +11,23 @@ from ptreecli.editing.tracing import named_leaves
 from ptreecli.errors import PtreeError
 from ptreecli.tree.nodes import describe
 from ptreecli.tree.paths import Path
+from ptreecli.tree.patterns import NoMatchError, Pattern
 from ptreecli.tree.stored import leaves
 from ptreecli.tree.surgery import across_dots, split_keys
 
 
 class RecipeStep(NamedTuple):
     """One edit, and its name in messages. Running `opposite` on its result should give its input
-    back. Where that fails it is an error if the step `is_reversed`, and otherwise a warning."""
+    back. Where that fails it is an error if the step `is_reversed`, and otherwise a warning.
+
+    An optional step has the patterns that it `takes`, and those that it `gives`."""
 
     label: str
     edit: Edit
     opposite: Edit | None = None
     is_reversed: bool = False
+    takes: Sequence[Pattern] = ()
+    gives: Sequence[Pattern] = ()
 
 
 class Applied(NamedTuple):
@@ -51,11 +56,10 @@ def forwards(steps: Sequence[RecipeStep]) -> list[RecipeStep]:
 
 def backwards(steps: Sequence[RecipeStep]) -> list[RecipeStep]:
     inverses = []
-    for label, edit, *_ in steps:
+    for label, edit, _, _, takes, gives in steps:
         with naming(label):
-            inverses.append(
-                RecipeStep(f"{label}, reversed", edit.inverse(), edit, is_reversed=True)
-            )
+            inverse = edit.inverse()
+        inverses.append(RecipeStep(f"{label}, reversed", inverse, edit, True, gives, takes))
     return inverses[::-1]
 
 
@@ -64,7 +68,13 @@ def run(tree: Any, steps: Sequence[RecipeStep]) -> Applied:
     one_way = []
     for step in steps:
         with naming(step.label):
-            before, tree = tree, across_dots(step.edit.apply, tree)
+            try:
+                before, tree = tree, across_dots(step.edit.apply, tree)
+            except NoMatchError:
+                # A step that finds only some of what it takes is never passed over.
+                if step.takes and not any(each.matches(split_keys(tree)) for each in step.takes):
+                    continue
+                raise
             spared += step.edit.spared(before)
             lost = None if step.opposite is None else _not_restored(before, tree, step.opposite)
             if lost is not None and step.is_reversed:

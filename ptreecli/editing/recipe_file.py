@@ -22,6 +22,7 @@ from ptreecli.tree.patterns import Pattern
 from ptreecli.units import MiB
 
 _MOST_BYTES = MiB
+_MOVING = ("rename", "split", "concat", "stack", "unstack")  # Their `to` is a pattern.
 _EXAMPLE = 'Each step is a [[step]] table, with lines such as rename = "model" and to = "params".'
 
 
@@ -170,12 +171,17 @@ def _step(label: str, values: dict[str, Any]) -> RecipeStep:
         if not verbs:
             hint = f"The edits are {', '.join(_EDITS)}."
             settings = [key for keys, _ in _EDITS.values() for key in keys]
-            _refuse_unknown(values, [*_EDITS, *settings], hint)
+            _refuse_unknown(values, [*_EDITS, *settings, "optional"], hint)
             raise UsageError("names no edit", hint=hint)
     label, (keys, make) = f"{label} ({verbs[0]})", _EDITS[verbs[0]]
     with naming(label):
-        _refuse_unknown(values, [*verbs, *keys], f"It takes {', '.join(keys) or 'no other key'}.")
-        return RecipeStep(label, make(_Table(values)))
+        keys = (*keys, "optional")
+        _refuse_unknown(values, [*verbs, *keys], f"It takes {', '.join(keys)}.")
+        step = RecipeStep(label, make(table := _Table(values)))
+        if "optional" not in values or not table.get("optional", "true or false", bool):
+            return step
+        gives = table.patterns("to" if verbs[0] in _MOVING else verbs[0])
+        return step._replace(takes=table.patterns(verbs[0]), gives=gives)
 
 
 def _refuse_unknown(table: dict[str, Any], known: Collection[str], hint: str) -> None:

@@ -53,13 +53,34 @@ def test_the_llama_recipe_goes_to_orbax_and_back(ptree, llama, tmp_path):
     ptree("diff", folder, back)
 
 
-def test_the_llama_recipes_extra_steps_take_in_an_untied_head(llama, tmp_path):
-    text, extra = LLAMA.read_text().split("add these two steps.")
-    (tmp_path / "untied.toml").write_text(text + extra.replace("\n# ", "\n"))
-    tree = pt.load(llama[0]) | {"lm_head": {"weight": normal((32, 8))}}
-    edited = edits.apply_recipe(tree, tmp_path / "untied.toml")
-    assert_same(edited, {"params": scanned(llama[1]) | {"lm_head": {"kernel": normal((32, 8)).T}}})
-    assert_same(edits.apply_recipe(edited, tmp_path / "untied.toml", reverse=True), tree)
+@pytest.mark.parametrize(("kind", "block"), [("mixtral", "block_sparse_moe"), ("qwen2_moe", "mlp")])
+def test_the_llama_recipe_takes_in_a_head_and_gates(kind, block, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 2, "vocab_size": 11}
+    sizes |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_experts"], 2)
+    sizes |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 6)
+    config = transformers.AutoConfig.for_model(kind, num_local_experts=2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    weights = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    flax = pt.load(tmp_path, recipe=LLAMA, flat=True)
+    assert all(name.startswith("params.") and not name.endswith("weight") for name in flax)
+    assert_same(flax["params.lm_head.kernel"], weights["lm_head.weight"].T)
+    gate = weights[f"model.layers.1.{block}.gate.weight"]
+    assert_same(flax[f"params.layers.{block}.gate.kernel"][1], gate.T)
+    state = {name: np.zeros_like(array) for name, array in flax.items()}
+    pt.load(tmp_path, into=state, recipe=[LLAMA])
+    assert_same(state, flax)
+    back = edits.apply_recipe(pt.load(tmp_path, recipe=LLAMA), LLAMA, reverse=True)
+    assert_same(back, pt.load(tmp_path))
+
+
+def test_an_optional_step_is_passed_over_only_if_it_finds_nothing(tmp_path):
+    file = recipe(tmp_path, 'concat = ["q", "k"]; to = "qk"; optional = true')
+    for tree in ({"v": np.ones(2)}, {"qk": np.ones(2)}):
+        assert_same(edits.apply_recipe(tree, file), tree)
+    with pytest.raises(pt.PtreeError, match="nothing matches 'k'"):
+        edits.apply_recipe({"q": np.ones(2)}, file)
 
 
 def test_the_hubs_tools_read_a_sharded_model_folder(ptree, llama, tmp_path):
