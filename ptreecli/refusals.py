@@ -11,6 +11,8 @@ from ptreecli.errors import RefusalError, UsageError
 from ptreecli.findings import Finding
 
 CODES = {
+    "mixed-history": "the steps in a folder come from more than one training",
+    "unranked-step": "a step that does not open may be the best one",
     "damaged-input": "an input may have lost a part, and the output would pass for whole",
     "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
     "wrong-tape": "phasic would compute wrong answers with this tape",

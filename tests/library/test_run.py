@@ -16,7 +16,7 @@ from hypothesis import given, settings, strategies as st
 
 import ptreecli as pt
 from ptreecli.engine import group
-from ptreecli.errors import DamageError, NotFoundError, PtreeWarning, StorageError, UsageError
+from ptreecli.errors import DamageError, NotFoundError, StorageError, UsageError
 from ptreecli.ops.write.job import PlannedJob
 from ptreecli.storage.locate import locate, stage
 from scripts.kill_training import kill_training
@@ -112,18 +112,6 @@ def test_a_damaged_step_raises_and_names_the_newest_sound_one(lost, tmp_path):
         run.load(like=state(0))
     assert lost == "everything" or caught.type is DamageError
     assert_same(run.load(step=1), state(1))
-
-
-def test_later_steps_do_not_displace_a_new_one(tmp_path):
-    run = filled(tmp_path, [1, 9], keep_last=1)
-    with pytest.warns(PtreeWarning, match="9 is still the latest"):
-        run.save(5, state(5), background=False)
-    assert run.steps == [5, 9]
-
-
-def test_a_misspelt_metric_is_noticed(tmp_path):
-    with pytest.warns(PtreeWarning, match="none has a finite 'los'"):
-        filled(tmp_path, keep_best=1, by="min:los")
 
 
 def test_force_replaces_a_step_and_its_metrics(tmp_path):

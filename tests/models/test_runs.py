@@ -1,13 +1,15 @@
 """Runs under the names that trainers give their steps, and the models that lie beside them."""
 
+import os
 import shutil
 
 import pytest
+import torch
 
 import ptreecli as pt
-from ptreecli.errors import PtreeWarning, UsageError
+from ptreecli.errors import UsageError
 from tests.models.samples import FIELD, assert_field_arrays, filled, weights
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, assert_same, snapshot
 
 STATE = FIXTURES / "torch" / "state.pt"
 
@@ -38,24 +40,47 @@ def test_the_step_is_found_among_the_metrics_in_a_name(tmp_path, names, latest):
     assert pt.open(run_of(tmp_path, *names)).step == latest
 
 
-def test_two_versions_of_one_step_are_not_chosen_between(tmp_path):
-    run_of(tmp_path, "epoch=1-step=5.ckpt", "epoch=1-step=5-v1.ckpt")
+def test_the_last_version_of_a_step_stands_for_it(tmp_path):
+    run_of(tmp_path, *(f"epoch=1-step=5{version}.ckpt" for version in ("", "-v2", "-v10")))
+    assert pt.open(tmp_path).location.name == "epoch=1-step=5-v10.ckpt"
     with pytest.raises(UsageError, match="the same step"):
-        pt.open(tmp_path)
+        pt.open(run_of(tmp_path, "epoch=1-step=5-loss=0.1.ckpt"))
+
+
+@pytest.mark.parametrize("last", ["last.ckpt", "net.ckpt", "last-v1.ckpt"])
+@pytest.mark.parametrize("count", [3, 5, 7])
+def test_a_last_checkpoint_stands_for_the_run_if_it_is_later(tmp_path, last, count):
+    for name, step in {"net-epoch=1-step=5.ckpt": 5, last: count, "best.ckpt": 9}.items():
+        torch.save({"global_step": step, "w": torch.ones(1) * step}, tmp_path / name)
+    assert pt.load(tmp_path)["global_step"] == max(count, 5)
+    assert len(pt.validate(tmp_path, strict=True).checked) == 3
+
+
+def test_without_a_counter_a_last_checkpoint_is_believed_unless_it_is_older(ptree, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for name, value in {"step_5.pt": 5, "latest.pt": 6}.items():
+        torch.save({"w": torch.ones(1) * value}, run / name)
+    assert pt.load(run)["w"] == 6
+    (tmp_path / "lock.json").write_text(ptree("inspect", run, "--json", "--digest").out)
+    ptree("validate", run, "--against", tmp_path / "lock.json")
+    os.utime(run / "latest.pt", (1, 1))
+    assert pt.load(run)["w"] == 5
+
+
+@pytest.mark.parametrize("prefix", ["seed_", "fold_", "model_seed", "run-", "shard_", "version_"])
+def test_only_names_that_mean_steps_are_steps(ptree, tmp_path, prefix):
+    for number in (1, 2, 3):
+        pt.save(tmp_path / f"in/{prefix}{number}", weights(number))
+    before = snapshot(tmp_path)
+    ptree("prune", tmp_path / "in", "--keep-last", 1, "--yes", status=2)
+    assert f"{prefix}1" in ptree("convert", tmp_path / "in", tmp_path / "out", status=2).err
+    assert snapshot(tmp_path) == before
 
 
 def test_a_final_file_is_later_than_every_step():
     folder = FIELD / "final_beside_steps/output"
     assert_field_arrays(folder, "final_beside_steps")
     assert pt.open(folder, step=9999).step == 9999
-
-
-@pytest.mark.parametrize("last", ["last.ckpt", "net.ckpt"])
-def test_a_last_checkpoint_is_not_passed_over_in_silence(tmp_path, last):
-    run_of(tmp_path, "net-epoch=1-step=5.ckpt", last, "best.ckpt")
-    with pytest.warns(PtreeWarning, match=f"{last}: has no step number"):
-        assert pt.open(tmp_path).step == 5
-    assert len(pt.validate(tmp_path, strict=True).checked) == 3
 
 
 def test_a_link_to_a_step_is_no_other_checkpoint(tmp_path):

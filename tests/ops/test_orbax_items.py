@@ -153,7 +153,9 @@ def test_every_way_of_restoring_gives_the_same(step, converted):
 
 def test_without_the_option_the_output_is_portable_and_a_note_names_it(ptree, step, tmp_path):
     assert "--keep-sharding" in ptree("convert", step, tmp_path / "2", "--to=orbax").err
-    assert not (tmp_path / "2/state/_sharding").exists()
+    of_keys = json.loads((tmp_path / "2/state/_sharding").read_text()).values()
+    assert {json.loads(each)["device_mesh"]["mesh"]["id"] for each in of_keys} == {0}
+    assert len(of_keys) == sum(bool(x.facts.prng_impl) for _, x in pt.open(step).contents.arrays)
     assert snapshot(tmp_path / "2/rng") == snapshot(step / "rng")
 
 

@@ -1,5 +1,6 @@
 """Small runs to look at and to prune."""
 
+import os
 import warnings
 
 import numpy as np
@@ -90,7 +91,7 @@ def trainer_fit(folder, steps=5, *, poisoned=False, resume=None, **options):
     return {name: value.numpy() for name, value in model.state_dict().items()}
 
 
-def lightning_fit(folder, steps=5, *, poisoned=False, resume=None):
+def lightning_fit(folder, steps=5, *, poisoned=False, resume=None, savers=({},)):
     """Trains two layers with Lightning, a step an epoch, and returns their weights."""
     import lightning
     import torch
@@ -108,15 +109,41 @@ def lightning_fit(folder, steps=5, *, poisoned=False, resume=None):
             poison(self.layers[1], poisoned and self.global_step)
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 0.01)
+            optimiser = torch.optim.Adam(self.parameters(), 0.01)
+            return [optimiser], [torch.optim.lr_scheduler.MultiStepLR(optimiser, [2, 5])]
 
     torch.manual_seed(0)
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, monitor="train_loss", save_top_k=-1)
+    usual = {"monitor": "train_loss", "save_top_k": -1}
+    savers = [lightning.pytorch.callbacks.ModelCheckpoint(folder, **usual | x) for x in savers]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    model, trainer = Model(), lightning.Trainer(max_epochs=steps, callbacks=[saver], **quiet)
+    model, trainer = Model(), lightning.Trainer(max_epochs=steps, callbacks=savers, **quiet)
     with warnings.catch_warnings(action="ignore"):
         trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 4), 2), ckpt_path=resume)
     return {name: value.numpy() for name, value in model.state_dict().items()}
+
+
+def accelerate_fit(folder, steps, resume=None):
+    """Trains a layer with accelerate, which saves after each step, and returns its weights."""
+    import accelerate
+    import torch
+
+    torch.manual_seed(0)
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(4, 1)
+    model, optimiser = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.1))
+    if resume:
+        accelerator.load_state(folder / f"checkpoint_{resume}")
+    for step in range((resume or 0) + 1, steps + 1):
+        accelerator.backward(model(torch.randn(2, 4)).square().mean())
+        optimiser.step(), optimiser.zero_grad()
+        accelerator.save_state(folder / f"checkpoint_{step}")
+    return {name: value.numpy() for name, value in model.state_dict().items()}
+
+
+def saved_in_order(folder, names, pause=600):
+    """Gives these steps times that lie `pause` seconds apart."""
+    for place, name in enumerate(names):
+        for file in (folder / name, *(folder / name).rglob("*")):
+            os.utime(file, (1e9 + place * pause,) * 2)
 
 
 def dcp_run(folder):

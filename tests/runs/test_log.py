@@ -130,7 +130,8 @@ def test_the_optimiser_counts_only_for_what_is_not_finite(ptree, tmp_path):
 
 def test_arrays_that_cannot_be_read_are_named(ptree, tmp_path):
     torch.save({"w": torch.ones(2), "odd": torch.eye(2).to_sparse()}, tmp_path / "1.pt")
-    assert "no figure counts them: odd" in ptree("log", tmp_path).err
+    assert "since ptree cannot read them: odd" in ptree("log", tmp_path).out
+    assert ptree("log", tmp_path, "--json").json["unread"] == [["odd"]]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """`ptree prune`: the judge is the framework that resumes from what is left."""
 
-import argparse
 import os
 import pty
 import shutil
@@ -18,7 +17,7 @@ import ptreecli as pt
 from scripts import kill_prunes
 from tests.runs import runs
 from tests.runs.runs import native_run, state
-from tests.support import FIXTURES, assert_same, flip_bit, snapshot
+from tests.support import FIXTURES, assert_same, snapshot
 
 
 def total_size(folder):
@@ -67,18 +66,9 @@ def test_a_mistake_removes_nothing(ptree, tmp_path, options, words):
     assert snapshot(run) == before
 
 
-@pytest.mark.parametrize("file", ["params/head/c/0/0", "zarr.json"])
-def test_nothing_goes_unless_the_newest_step_is_sound(ptree, tmp_path, file):
-    run = native_run(tmp_path / "run", [1.0] * 3)
-    flip_bit(run / "3" / file, 0)
-    before = snapshot(run)
-    assert "newest step fails" in ptree("prune", run, "--keep-last", 1, "--yes", status=2).err
-    assert snapshot(run) == before
-
-
 def test_a_diverged_newest_step_is_pointed_out(ptree, tmp_path):
     run = native_run(tmp_path / "run", [1.0] * 2, lambda _, t: t["params"]["head"].fill(np.nan))
-    assert "may have diverged" in ptree("prune", run, "--keep-last", 1, "--dry-run").err
+    assert "not finite in params.head" in ptree("prune", run, "--keep-last", 1, "--dry-run").out
 
 
 @pytest.mark.parametrize("rule", [("--keep-last", 1), ("--slim", "opt_state")])
@@ -91,7 +81,7 @@ def test_the_last_step_before_a_divergence_stays_whole(ptree, tmp_path, rule):
     before = snapshot(run / "2")
     assert "last before it diverged" in ptree("prune", run, *rule, "--dry-run").out
     result = ptree("prune", run, *rule, "--yes", "--json")
-    assert result.json["removed"] + result.json["slimmed"] == [1, 3] and "params.head" in result.err
+    assert result.json["removed"] + result.json["slimmed"] == [1, 3]
     assert snapshot(run / "2") == before
 
 
@@ -147,21 +137,6 @@ def test_orbax_resumes_and_restores_slimmed_steps_with_their_shardings(ptree, tm
     assert 0 < ptree("log", run, "--json").json["steps"][1]["drift"] < 0.1
 
 
-def test_trainer_resumes(ptree, tmp_path):
-    wanted = runs.trainer_fit(tmp_path, 6)
-    # Trainer is caught saving step 6, of which it writes the state last.
-    (tmp_path / "checkpoint-6/trainer_state.json").unlink()
-    options = ("--keep-last", 2, "--slim", "optimizer.pt", "--slim", "rng_state.pth", "--yes")
-    result = ptree("prune", tmp_path, *options, "--json")
-    assert "starts a new optimiser" in result.err
-    done = result.json
-    assert (done["kept"], done["removed"], done["slimmed"]) == ([4, 5, 6], [1, 2, 3], [4])
-    old, new = (set(os.listdir(tmp_path / f"checkpoint-{step}")) for step in (4, 5))
-    assert new - old == {"optimizer.pt", "rng_state.pth"} and old < new
-    shutil.rmtree(tmp_path / "checkpoint-6")
-    assert_same(runs.trainer_fit(tmp_path, 6, resume=True), wanted)
-
-
 def test_a_resumed_trainer_still_ends_with_its_best_step(ptree, tmp_path):
     first_is_best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 1}
     wanted = runs.trainer_fit(tmp_path, 3, **first_is_best)
@@ -181,15 +156,6 @@ def test_a_model_folder_keeps_its_other_files_and_a_final_model_stays(ptree, tmp
         "model.norm.weight"
     }
     assert after == {key: data for key, data in before.items() if "checkpoint-5" not in key}
-
-
-def test_slimming_loses_no_object_that_ptree_cannot_read(ptree, tmp_path):
-    for step in (1, 2):
-        parts = {"w": torch.ones(2), "optimizer": torch.ones(2), "args": argparse.Namespace(a=1)}
-        torch.save(parts, tmp_path / f"{step}.pt")
-    before = snapshot(tmp_path)
-    refused = ptree("prune", tmp_path, "--slim", "optimizer", "--yes", status=2)
-    assert "would also lose args" in refused.err and snapshot(tmp_path) == before
 
 
 def test_lightning_resumes(ptree, tmp_path):

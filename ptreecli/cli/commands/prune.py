@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sized
 
 import click
 
 from ptreecli.cli.options.command import Command
-from ptreecli.cli.options.common import LOCATION, gathered, output_options
+from ptreecli.cli.options.common import LOCATION, allow_option, gathered, output_options
 from ptreecli.cli.options.running import running_options
 from ptreecli.cli.render import terminal
 from ptreecli.cli.render.columns import Column, print_columns
 from ptreecli.errors import UsageError
-from ptreecli.ops.prune.prune import Pruned, Pruning, carry_out, plan
+from ptreecli.ops.prune.prune import Pruned, Pruner, Pruning
 from ptreecli.ops.resources import Resources
-from ptreecli.units import format_size, plural
+from ptreecli.units import format_size, plural, some
 
 _MOST_LISTED = 6
 
@@ -33,7 +34,9 @@ _MOST_LISTED = 6
     multiple=True,
     help="Take these leaves or files out of all kept steps but the newest.",
 )
+@click.option("--remove-set-aside", is_flag=True, help="Remove the steps that a rewind set aside.")
 @gathered("request", Pruning)
+@allow_option
 @click.option("--dry-run", "-n", is_flag=True, help="Show the plan, and change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @running_options
@@ -43,8 +46,8 @@ def prune(
 ) -> None:
     """Remove the steps of a run that no rule keeps.
 
-    The newest step always stays, and must pass validation. Saves in progress, files that ptree does
-    not recognise and whatever a link points to are never touched.
+    A step goes only if a later one stays that is complete, sound and no worse for NaNs. Saves in
+    progress, files that ptree does not recognise and whatever a link points to are never touched.
 
     \b
     Examples:
@@ -52,15 +55,16 @@ def prune(
       ptree prune run/ --keep-best 2 --by min:eval_loss --slim optimizer.pt --yes
     """
     can_ask = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
-    planned = plan(run, request, resources, dry_run=dry_run or not (yes or can_ask))
+    pruner = Pruner(run, request, resources)
+    planned = pruner.plan(dry_run=dry_run or not (yes or can_ask))
     if not as_json and not (yes and terminal.is_quiet()):
         _print_plan(planned)
-    if not dry_run and (planned.removed or planned.slimmed):
+    if not dry_run and (planned.removed or planned.slimmed or planned.set_aside):
         if not (yes or can_ask):
             raise UsageError("there is no terminal to ask at", hint="Add `yes` to go ahead.")
         if not yes:
             click.confirm("This cannot be undone. Go ahead?", abort=True)
-        planned = carry_out(planned, resources)
+        planned = pruner.carry_out(planned)
         if not as_json and not terminal.is_quiet():
             click.echo(_outcome(planned, "removed", "slimmed", "freed"))
     if as_json:
@@ -76,6 +80,7 @@ def _print_plan(planned: Pruned) -> None:
     for step, reason in planned.spared.items():
         fates.setdefault(("leave", reason), []).append(step)
     rows = [("remove", _listed([*planned.removed]), "")] if planned.removed else []
+    rows += [("remove", some(planned.set_aside), "set aside")] if planned.set_aside else []
     rows += [(action, _listed(steps), why) for (action, why), steps in fates.items()]
     print_columns([Column({"fg": "yellow"}), Column(), Column({"dim": True}, wraps=True)], rows)
     click.echo(_outcome(planned, "to remove:", "to slim:", "to free: about"))
@@ -88,6 +93,9 @@ def _listed(steps: list[int]) -> str:
 
 
 def _outcome(planned: Pruned, remove: str, slim: str, free: str) -> str:
-    steps = {remove: planned.removed, slim: planned.slimmed}
+    steps: dict[str, Sized] = {
+        remove: [*planned.removed, *planned.set_aside],
+        slim: planned.slimmed,
+    }
     done = [f"{verb} {plural(len(each), 'step')}" for verb, each in steps.items() if each]
     return ", ".join([*done, f"{free} {format_size(planned.freed)}"]) if done else "nothing to do"

@@ -159,6 +159,10 @@ def _print_charts(
 def _closing(log: Log) -> Iterator[str]:
     if log.passed_over:
         yield f"passed over, as unfinished or without a number: {some(log.passed_over)}"
+    if log.set_aside:
+        yield f"set aside by going back: {some(log.set_aside)}"
+    if log.unread:
+        yield f"in no figure, since ptree cannot read them: {some(map(str, log.unread))}"
     damaged = [entry for entry in log.entries if entry.damage]
     for entry in damaged[:_MOST_REASONS]:
         yield f"step {entry.step} is damaged: {entry.damage}"

@@ -9,6 +9,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import read_object, refuse_stand_in
 from ptreecli.formats.common.probe import Probe
+from ptreecli.formats.common.times import Written
 from ptreecli.formats.common.unfinished import is_unfinished, unfinished
 from ptreecli.formats.detect import runs
 from ptreecli.formats.detect.pointers import pointed_to
@@ -16,8 +17,12 @@ from ptreecli.formats.detect.table import recognise
 from ptreecli.formats.orbax import files as orbax
 from ptreecli.storage.staging import SUFFIX
 from ptreecli.storage.store import Location
+from ptreecli.tree.branches import lookup
+from ptreecli.tree.nodes import unnoted
+from ptreecli.tree.paths import Path
 
 _MOST_LOOKS = 4
+_COUNTERS = ("global_step", "step", "iteration", "iter_num", "iter", "epoch")
 
 
 def examine(location: Location) -> Checkpoint | runs.RunFolder:
@@ -105,9 +110,22 @@ def examine_unnumbered(run: runs.RunFolder, location: Location) -> Checkpoint:
     return found
 
 
-def _passed_over(location: Location) -> Finding:
-    message = "has no step number, so it is passed over, although it may be newer than every step"
-    return Finding("warning", "passed-over", message, str(location), hint="Name it to read it.")
+def _latest_beside(run: runs.RunFolder, latest: Checkpoint) -> Checkpoint:
+    """The newest step, or a checkpoint such as `last.ckpt` if that is later."""
+    for location in run.maybe_later:
+        other = examine_unnumbered(run, location)
+        latest = other if _is_later(other, latest) else latest
+    return latest
+
+
+def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
+    """By the counters that they hold. Else its name is believed, unless it is plainly older."""
+    for name in _COUNTERS:
+        own, theirs = (unnoted(lookup(each.tree, Path(name))[1]) for each in (one, other))
+        if type(own) is type(theirs) is int and (own != theirs or name != "epoch"):
+            return own > theirs
+    written, before = Written.of(one), Written.of(other)
+    return not (written and before and before.is_after(written))
 
 
 def run_of(found: Checkpoint | runs.RunFolder) -> runs.RunFolder | None:
@@ -138,7 +156,7 @@ def pick_step(
         return found
     if found.final:
         return examine_unnumbered(found, found.final)
-    skipped = [_passed_over(each) for each in found.maybe_later]
+    skipped = []
     for step in reversed(found.steps):
         try:
             checkpoint = examine_step(found, step)
@@ -147,6 +165,7 @@ def pick_step(
                 raise
             skipped.append(Finding.of(error, "warning"))
         else:
+            checkpoint = _latest_beside(found, checkpoint)
             checkpoint.findings += skipped
             return checkpoint
     raise unfinished([*found.steps.values(), *found.unfinished][-1])

@@ -9,13 +9,23 @@ from typing import Any
 from ptreecli.lazy.leaf import ArrayLeaf
 
 _REPLICATED = "replicated"
+ON_FIRST_DEVICE = json.dumps(
+    {
+        "sharding_type": "NamedSharding",
+        "shape": [],
+        "axis_names": [],
+        "partition_spec": [],
+        "device_mesh": {"mesh": {"id": 0}},
+    }
+)
+"""Unlike Orbax's record of a single device, it does not say of which kind that is."""
 
 
 @functools.lru_cache(maxsize=256)  # A model has few distinct ones.
 def sharding_text(record: str, rank: int) -> str | None:
     """As `mesh` and `shard` spell it, for example `-,model on data=2,model=4`."""
     document = json.loads(record)
-    if document["sharding_type"] != "NamedSharding":
+    if document["sharding_type"] != "NamedSharding" or not document["shape"]:
         return None
     axes = zip(document["axis_names"], document["shape"], strict=True)
     mesh = ",".join(f"{name}={extent}" for name, extent in axes)

@@ -14,7 +14,8 @@ from ptreecli.errors import UsageError
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.orbax import files
-from ptreecli.formats.orbax.shardings import record_of
+from ptreecli.formats.orbax.shardings import ON_FIRST_DEVICE, record_of
+from ptreecli.formats.orbax.step import as_step
 from ptreecli.formats.writer import WriteOptions, Writer
 from ptreecli.formats.zarr.layout import V3_METADATA
 from ptreecli.formats.zarr.steps import ArrayPlan, database_session
@@ -38,6 +39,9 @@ class OrbaxWriter(Writer):
     home = "orbax"
 
     def __init__(self, contents: Contents, options: WriteOptions) -> None:
+        # Another format's step, converted into a folder that is named as the manager's are.
+        if options.name.isdigit() and contents.sources and self.home not in contents.layout:
+            contents = as_step(contents)
         self._contents, self._keeps_handlers = contents, options.keep_sharding
         carried = [key for key, file in contents.files.items() if file.home == self.home]
         self._other_items = {key.partition("/")[0] for key in carried}
@@ -91,7 +95,11 @@ class OrbaxWriter(Writer):
             "commit_timestamp_nsecs": commit_time,
             "custom_metadata": dict(self._contents.metadata),
         }
-        return json.dumps(document).encode()
+        # A step that is written again in its place keeps its times, by which Orbax removes steps.
+        earlier = self._contents.layout.get(files.STEP_METADATA, {}) if commit_time else {}
+        return json.dumps(
+            document | earlier | {"item_handlers": document["item_handlers"]}
+        ).encode()
 
 
 def _items(contents: Contents, others: Collection[str]) -> dict[str, tuple[Path, Any]]:
@@ -133,11 +141,12 @@ class _Tree:
             within = plan.path.keys[len(prefix) :]
             with parsing(plan.path.quoted(), "record of its sharding"):
                 sharding = options.keep_sharding and record_of(plan.leaf)
+            if plan.leaf.facts.prng_impl:  # Without a sharding, a key comes back as plain words.
+                sharding = sharding or ON_FIRST_DEVICE
             if sharding:
                 shardings[base64.urlsafe_b64encode(str(Path(*within)).encode()).decode()] = sharding
                 value = self._entries[repr(tuple(map(str, within)))]["value_metadata"]
                 value["value_type"] = "jax.Array"
-            if sharding or plan.leaf.facts.prng_impl:
                 described.append(_array_record(plan, prefix))
         documents = {
             files.STRINGS: self._strings,

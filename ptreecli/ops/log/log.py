@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.sources import find_faults
-from ptreecli.errors import DamageError, FormatError, UsageError, warn
+from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import arrays_of
 from ptreecli.ops.log.weights import Weights, weigh
 from ptreecli.ops.open import Selection, Where, name_items, narrow
 from ptreecli.ops.runs.metrics import Metrics
-from ptreecli.ops.runs.steps import bytes_at, read_steps, run_at
+from ptreecli.ops.runs.rewind import set_aside_in
+from ptreecli.ops.runs.steps import Space, read_steps, run_at
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 from ptreecli.tree.nodes import Opaque
-from ptreecli.tree.paths import listing
+from ptreecli.tree.paths import Path
 
 
 class Entry(NamedTuple):
@@ -37,6 +38,8 @@ class Log(NamedTuple):
     location: Location
     entries: Sequence[Entry]
     passed_over: Sequence[str]  # Saves in progress, and checkpoints without a number.
+    set_aside: Sequence[str] = ()  # The steps that rewinds have left, by their paths in the run.
+    unread: Sequence[Path] = ()  # Objects that hold arrays, which no figure counts.
 
     @property
     def first_non_finite(self) -> Entry | None:
@@ -58,7 +61,13 @@ class Log(NamedTuple):
         first = None
         if (entry := self.first_non_finite) and entry.weights:
             first = {"step": entry.step, "paths": [list(p.keys) for p in entry.weights.non_finite]}
-        return {"steps": steps, "first_non_finite": first, "passed_over": list(self.passed_over)}
+        return {
+            "steps": steps,
+            "first_non_finite": first,
+            "passed_over": list(self.passed_over),
+            "set_aside": list(self.set_aside),
+            "unread": [list(path.keys) for path in self.unread],
+        }
 
 
 def log(source: Where, selection: Selection, executor: Executor, *, quick: bool) -> Log:
@@ -67,19 +76,18 @@ def log(source: Where, selection: Selection, executor: Executor, *, quick: bool)
     run = run_at(location)
     opened = (step.checkpoint for step in read_steps(run, reversed(run.steps)))
     newest = next((each for each in opened if each and not each.faults), None)
+    unread, space = [], Space()
     if newest:
         narrow([sample := copy.copy(newest)], selection)  # A mistyped pattern is an error, once.
         unread = [
             p for p, leaf in sample.leaves() if isinstance(leaf, Opaque) and leaf.holds_arrays
         ]
-        if unread and not quick:
-            warn(f"ptree cannot read these, so no figure counts them: {listing(unread)}")
     entries, passed_over, before = [], [*run.unfinished, *run.unnumbered], None
     for step in read_steps(run, run.steps):
         if step.is_unfinished:
             passed_over.append(step.location)
             continue
-        size, weights = bytes_at(step.location), None
+        size, weights = sum(map(space.added_by, run.files_of(step.number))), None
         damage = _damage(step.checkpoint) if step.checkpoint else None
         if step.checkpoint and newest and not (damage or quick):
             try:
@@ -90,7 +98,11 @@ def log(source: Where, selection: Selection, executor: Executor, *, quick: bool)
         if step.error and not damage:
             damage = step.error.summary
         entries.append(Entry(step.number, size, step.metrics, damage, weights))
-    return Log(location, entries, [each.name for each in passed_over])
+    aside = [each.name for each in run.leaving]
+    aside += [
+        f"{at}/{x.name}" for at, old in set_aside_in(location).items() for x in old.steps.values()
+    ]
+    return Log(location, entries, [each.name for each in passed_over], aside, unread)
 
 
 def _damage(checkpoint: Checkpoint) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.ops.diff.distance import Buffers, Sums, with_difference
 from ptreecli.ops.diff.pairs import ArrayPair, side_by_side
+from ptreecli.ops.runs.history import is_of_optimiser
 from ptreecli.tree.align import compare
 from ptreecli.tree.layers import by_layer
 from ptreecli.tree.paths import Path, natural_key
 from ptreecli.tree.stored import leaves
 from ptreecli.tree.values import shape_of
-
-_OPTIMISER = re.compile(r"(.*_)?(opt|optim|optimi[sz]ers?)(_states?(_dict)?)?")
 
 
 class Weights(NamedTuple):
@@ -43,7 +41,7 @@ def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
         if isinstance(leaf, ArrayLeaf) and leaf.element.kind in ("float", "complex")
     }
     weights = [path for path, leaf in floats.items() if leaf.shape and not leaf.fixed]
-    weights = [path for path in weights if not _is_optimiser(path)] or weights
+    weights = [path for path in weights if not is_of_optimiser(path)] or weights
     earlier = {path: old for path, _, old in compare(tree, before)[0] if isinstance(old, ArrayLeaf)}
     paired = [p for p in weights if p in earlier and earlier[p].shape == floats[p].shape]
     arrays = floats | {path: ArrayPair(floats[path], earlier[path]) for path in paired}
@@ -61,10 +59,6 @@ def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
         {layer: Sums.total(x for _, x in each).relative for layer, each in layers.items()},
         {path: bad[path] for path in sorted(+bad, key=natural_key)},
     )
-
-
-def _is_optimiser(path: Path) -> bool:
-    return any(_OPTIMISER.fullmatch(str(key)) for key in path.keys)
 
 
 def _weigh_part(part: Part, scratch: Scratch, advance: Advance) -> tuple[Sums, int]:

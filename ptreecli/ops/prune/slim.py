@@ -1,22 +1,32 @@
-"""Takes leaves and companions out of a step, in place."""
+"""Takes leaves and companions out of a step, in place, and changes nothing else."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ptreecli.errors import PtreeWarning, UsageError
+from ptreecli.errors import UsageError
 from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.common.documents import read_object
+from ptreecli.formats.common.probe import Probe
 from ptreecli.formats.companions import Companion
 from ptreecli.formats.detect.table import WRITABLE
+from ptreecli.formats.folder.beside import is_training_state
+from ptreecli.formats.orbax import files as orbax
+from ptreecli.formats.torch.cutting import ArchiveWriter, members_without
+from ptreecli.formats.writer import WriteOptions
 from ptreecli.lazy.leaf import arrays_of
+from ptreecli.ops.keep.record import is_part_of
 from ptreecli.ops.open import Selection, narrow
 from ptreecli.ops.resources import Resources
-from ptreecli.ops.runs.remove import is_part_of
-from ptreecli.ops.write.write import Output, Written, write
+from ptreecli.ops.runs.metrics import SLIMMED_STATE, TRAINER_STATE
+from ptreecli.ops.runs.steps import stamps_at
+from ptreecli.ops.write.job import Job, PlannedJob, run_job
+from ptreecli.ops.write.write import Output, checked_job
+from ptreecli.storage.locate import locate
+from ptreecli.storage.removal import keeping_times, move_whole
 
 
 class Slimming(NamedTuple):
@@ -25,78 +35,99 @@ class Slimming(NamedTuple):
     checkpoint: Checkpoint
     matched: set[str]  # The patterns that take something.
     files: Sequence[str]  # Those that can simply be deleted.
+    leaves: set[str]  # The paths of those that go.
     needs_rewriting: bool
     size: int
 
     @staticmethod
     def of(checkpoint: Checkpoint, patterns: Sequence[str]) -> Slimming:
         account(checkpoint)
-        folder, matched = checkpoint.location, set()
-        held, beside, count = _held(checkpoint), _beside(checkpoint), _count(checkpoint)
+        folder, matched, paths = checkpoint.location, set(), _paths(checkpoint)
+        held, beside, items = _held(checkpoint), _beside(checkpoint), checkpoint.attachments.keys()
         for pattern in patterns:
             with suppress(UsageError):  # It may have been slimmed before.
                 narrow([checkpoint], Selection(drop=[pattern]))
                 matched.add(pattern)
         gone = [f"{name}/" for name in beside - _beside(checkpoint)]
-        stamps = folder.files() if folder.size() is None else {}
+        stamps = stamps_at(folder)
         files = {
             key: stamp.size
             for key, stamp in stamps.items()
             if f"{key}/".startswith(tuple(gone)) and not checkpoint.owns(key)
             if is_part_of(checkpoint, key)
         }
-        lost = held - _held(checkpoint)
-        changed = lost > 0 or _count(checkpoint) != count
+        lost, leaves = held - _held(checkpoint), paths - _paths(checkpoint)
+        changed = bool(lost or leaves) or checkpoint.attachments.keys() != items
         # Compression and metadata make the stored bytes differ from the arrays' own.
-        stored = folder.size() or sum(x.size for key, x in stamps.items() if checkpoint.owns(key))
+        stored = sum(x.size for key, x in stamps.items() if not key or checkpoint.owns(key))
         size = stored * lost // max(held, 1) + sum(files.values())
-        return Slimming(checkpoint, matched, sorted(files), changed, size)
+        return Slimming(checkpoint, matched, sorted(files), leaves, changed, size)
 
     def check(self, resources: Resources) -> None:
-        """Raise unless the step can be written again with all else that it holds."""
-        if not self.needs_rewriting:
-            return
-        file, format = self.checkpoint.location, self.checkpoint.format
-        if not arrays_of(self.checkpoint.tree):
-            raise UsageError("`slim` would leave no array in this step", file=file)
-        if format not in WRITABLE:
-            message = (
-                f"ptree does not write {format}, so `slim` cannot take leaves out of this step"
-            )
-            raise UsageError(message, file=file)
-        if left_out := self._write(resources, dry_run=True).left_out:
+        """Raise unless the step can be written again with all else that it holds. That there is
+        room for it is not asked, since other steps may go first."""
+        if self.needs_rewriting and (left_out := PlannedJob(self._job(resources)).left_out):
             name, reason = left_out[0]
-            raise UsageError(f"`slim` would also lose {name}: {reason}", file=file)
+            raise UsageError(
+                f"`slim` would also lose {name}: {reason}", file=self.checkpoint.location
+            )
 
     def run(self, resources: Resources) -> None:
         folder = self.checkpoint.location
-        if self.needs_rewriting:
-            self._write(resources, dry_run=False)
-        for key in self.files:
-            folder.store.delete((folder / key).key)
+        with keeping_times(folder):  # Trainer goes by them when it removes steps.
+            if self.needs_rewriting:
+                run_job(self._job(resources))
+            # Trainer would resume without the rest of its state, and not say so.
+            if any(map(is_training_state, self.files)) and (folder / TRAINER_STATE).span():
+                move_whole(folder / TRAINER_STATE, folder / SLIMMED_STATE)
+            for key in (SLIMMED_STATE if x == TRAINER_STATE else x for x in self.files):
+                folder.store.delete((folder / key).key)
 
-    def _write(self, resources: Resources, *, dry_run: bool) -> Written:
-        checkpoint = self.checkpoint
-        options = WRITABLE[checkpoint.format].options
-        output = Output(
-            checkpoint.format,
-            force=True,
-            dry_run=dry_run,
-            link="link" in options,
-            keep_sharding="keep_sharding" in options,
-            in_place=True,
-            resources=resources,
+    def _job(self, resources: Resources) -> Job:
+        checkpoint, format = self.checkpoint, self.checkpoint.format
+        if not arrays_of(checkpoint.tree):
+            raise UsageError("`slim` would leave no array in this step", file=checkpoint.location)
+        if format == "torch":
+            return self._cutting_job(resources)
+        is_native = any(each.startswith("ptree v") for each in checkpoint.details)
+        if format not in ("orbax", "safetensors", "npz") and not is_native:
+            raise self._unable(f"ptree does not write {format} as its own program does")
+        options = WRITABLE[format].options
+        output = Output(format, force=True, in_place=True, resources=resources)._replace(
+            link="link" in options, keep_sharding="keep_sharding" in options
         )
         contents = checkpoint.contents.replace(
             files=_inner_files(checkpoint), left_out=(), sources=()
         )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PtreeWarning)  # What is lost is refused by `check`.
-            return write(contents, str(checkpoint.location), output)
+        if format == "orbax" and (own := checkpoint.location / orbax.STEP_METADATA).span():
+            contents = contents.with_layout(orbax.STEP_METADATA, read_object(own))
+        return checked_job(contents, str(checkpoint.location), output)
+
+    def _cutting_job(self, resources: Resources) -> Job:
+        checkpoint, step = self.checkpoint, self.checkpoint.location
+        files = [
+            step / key if key else step
+            for key in stamps_at(step)
+            if not key or checkpoint.owns(key)
+        ]
+        probe = Probe.of(files[0]) if len(files) == 1 else None
+        if not (probe and probe.starts_with(b"PK\3\4")):
+            raise self._unable("it is not one file in PyTorch's present format")
+        members = members_without(files[0], self.leaves, _paths(checkpoint))
+        if members is None:
+            raise self._unable("they are not whole entries of a dict, and more would change")
+        executor = resources.executor([step])
+        options = WriteOptions(executor.budget)
+        target = locate(str(files[0]))
+        return Job(members, target, ArchiveWriter, options, executor, force=True, in_place=True)
+
+    def _unable(self, cause: str) -> UsageError:
+        message = f"`slim` cannot take these leaves out of this step: {cause}"
+        return UsageError(message, file=self.checkpoint.location, hint="Leave `slim` out.")
 
 
-def _count(checkpoint: Checkpoint) -> int:
-    return len(checkpoint.leaves()) + len(checkpoint.attachments)
+def _paths(checkpoint: Checkpoint) -> set[str]:
+    return {str(path) for path, _ in checkpoint.leaves()}
 
 
 def _beside(checkpoint: Checkpoint) -> set[str]:

@@ -1,1 +1,1 @@
-"""The steps of a training run: their metrics, which to keep, and how to remove the others."""
+"""The steps of a training run: their metrics, their history, and going back."""

@@ -19,6 +19,8 @@ from ptreecli.tree.values import number_kind
 Metrics = dict[str, float]
 
 METRICS, TRAINER_STATE = "metrics", "trainer_state.json"
+SLIMMED_STATE = "trainer_state.slimmed.json"  # Under this name, Trainer cannot resume from it.
+_BEST_PATH = ".best_model_path"
 _TRAINER_CLOCKS = re.compile(r"step|total_flos|.*_(runtime|per_second|time)")
 _METRIC_NAME = re.compile(r"(^|[_/])(loss|acc|accuracy|perplexity|ppl|score|metrics?)[0-9]*($|_)")
 _IN_FILE_NAME = re.compile(r"([A-Za-z]\w*)=(-?[0-9]+\.[0-9]+|nan|inf)")
@@ -93,27 +95,42 @@ def _in_tree(tree: Any) -> Metrics:
 def _of_lightning(checkpoint: Checkpoint) -> Metrics:
     """Each ModelCheckpoint lists its best files with their scores. Its `current_score` will not do,
     since that is an earlier step's if another callback saved this one."""
-    callbacks = lookup(checkpoint.tree, Path("callbacks"))[1]
-    states = {str(path): leaf for path, leaf in leaf_nodes(ROOT, callbacks)}
-    found = Metrics()
+    states, found = _callback_states(checkpoint), Metrics()
     for name, leaf in states.items():
         callback, _, file = name.partition(".best_k_models.")
         monitor = states.get(f"{callback}.monitor")
-        if isinstance(monitor, str) and re.split(r"[/\\]", file)[-1] == checkpoint.location.name:
+        if isinstance(monitor, str) and base_name(file) == checkpoint.location.name:
             found |= numbers_in({monitor: leaf})
     return found
 
 
-def best_of_trainer(checkpoint: Checkpoint) -> str | None:
-    """The name of the step that Trainer loads at the end, if it goes on from this one."""
-    best = _trainer_state(checkpoint).get("best_model_checkpoint")
-    return re.split(r"[/\\]", best)[-1] if isinstance(best, str) else None
+def _callback_states(checkpoint: Checkpoint) -> dict[str, Any]:
+    callbacks = lookup(checkpoint.tree, Path("callbacks"))[1]
+    return {str(path): leaf for path, leaf in leaf_nodes(ROOT, callbacks)}
+
+
+def base_name(path: str) -> str:
+    """Of a path that another system may have written."""
+    return re.split(r"[/\\]", path.rstrip("/"))[-1]
+
+
+def best_named_in(checkpoint: Checkpoint) -> frozenset[str]:
+    """The steps that Trainer or Lightning would load at the end, if it went on from this one."""
+    paths = [_trainer_state(checkpoint).get("best_model_checkpoint")]
+    paths += [x for at, x in _callback_states(checkpoint).items() if at.endswith(_BEST_PATH)]
+    return frozenset(base_name(path) for path in paths if isinstance(path, str) and path)
+
+
+def trainer_log(checkpoint: Checkpoint) -> list[Any]:
+    log = _trainer_state(checkpoint).get("log_history")
+    return log if isinstance(log, list) else []
 
 
 def _trainer_state(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    file = checkpoint.location / TRAINER_STATE
-    is_there = checkpoint.location.size() is None and file.size() is not None
-    return read_object(file) if is_there else {}
+    for name in (TRAINER_STATE, SLIMMED_STATE) if checkpoint.location.size() is None else ():
+        if (checkpoint.location / name).size() is not None:
+            return read_object(checkpoint.location / name)
+    return {}
 
 
 def _of_trainer(checkpoint: Checkpoint) -> Metrics:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from ptreecli.engine.executor import Executor
 from ptreecli.errors import DamageError, FormatError, NotFoundError, UsageError
@@ -16,6 +17,7 @@ from ptreecli.formats.detect.examine import (
     examine,
     examine_step,
     examine_unnumbered,
+    pick_step,
     run_of,
 )
 from ptreecli.ops.open import Where
@@ -66,9 +68,9 @@ def _examine(location: Location) -> Checkpoint | runs.RunFolder | Finding:
 def _of_run(validator: Validator, run: runs.RunFolder, chosen: int | None) -> Iterator[Verdict]:
     steps = list(run.steps) if chosen is None else [chosen]
     # Digests describe the step that they were taken of, or else what the run stands for.
-    locked = _locked_step(validator)
+    locked, beside = _locked_step(validator), None if chosen is not None else _stands_for(run)
     if locked not in steps:
-        locked = None if run.final and chosen is None else max(steps, default=None)
+        locked = None if beside else max(steps, default=None)
     for step in steps:
         opened = functools.partial(examine_step, run, step)
         yield _of_member(validator, opened, run.steps[step], is_locked=step == locked)
@@ -76,10 +78,19 @@ def _of_run(validator: Validator, run: runs.RunFolder, chosen: int | None) -> It
         return
     for location in run.unnumbered:
         opened = functools.partial(examine_unnumbered, run, location)
-        judge = validator if location == run.final else validator._replace(reference=None)
+        judge = validator if location == beside else validator._replace(reference=None)
         yield _of_member(judge, opened, location, is_locked=locked is None)
     for location in run.unfinished:
         yield Verdict(str(location), [Finding.of(unfinished(location))])
+
+
+def _stands_for(run: runs.RunFolder) -> Location | None:
+    """The checkpoint without a number that is later than every step."""
+    with suppress(DamageError, FormatError):
+        if run.steps and run.maybe_later and not run.final:
+            latest = pick_step(run, None, run.maybe_later[0].parent)
+            return latest.location if latest.step is None else None
+    return run.final
 
 
 def _of_model(validator: Validator, model: Checkpoint, subject: Location) -> Iterator[Verdict]:

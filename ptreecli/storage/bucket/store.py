@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from datetime import datetime
 from typing import Any
 
 from ptreecli.errors import changed, missing
@@ -102,11 +103,11 @@ class BucketStore(Store):
 
     def times(self, key: str) -> dict[str, float]:
         if self.stamp(key):
-            found = [self.bucket.call("read", key, "head_object") | {"Key": key}]
+            found = list(filter(None, [self.bucket.find(key)]))
         else:
             found = [x for page in self._pages(key, f"{key}/") for x in page.get("Contents", ())]
         return {
-            each["Key"][len(key) + 1 :]: each["LastModified"].timestamp()
+            each["Key"][len(key) + 1 :]: datetime.fromisoformat(each["LastModified"]).timestamp()
             for each in found
             if "LastModified" in each
         }

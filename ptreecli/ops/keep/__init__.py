@@ -1,0 +1,1 @@
+"""Which steps of a run stay: one rule, for `prune` and for `Run`."""
