@@ -29,8 +29,7 @@ from ptreecli.frameworks.table import in_framework_of
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import update_ties
-from ptreecli.models import lora
-from ptreecli.models.adapter import read_adapter
+from ptreecli.models import tuned
 from ptreecli.tree.branches import open_node
 from ptreecli.tree.nodes import Names
 from ptreecli.tree.patterns import Pattern, PatternLike
@@ -177,10 +176,9 @@ def combine(
 def fold_lora(
     tree: Any, adapter: Checkpoint, scale: float = 1.0, *, config: Mapping[str, Any] | None = None
 ) -> Any:
-    """Add a PEFT adapter, from `ptreecli.open`, to its base. `config` is the base's config.json,
-    which says whether its head is tied."""
-    adapters = [read_adapter(adapter, scale)]
-    return _on_leaves(lambda lazy: lora.fold(lazy, adapters, config or {}).tree, tree)
+    """Add a LoRA adapter, from `ptreecli.open`, to its base. `config` is the base's config.json,
+    which says what model it is."""
+    return _on_leaves(lambda lazy: tuned.fold_tree(lazy, adapter, scale, config), tree)
 
 
 def dequantize(

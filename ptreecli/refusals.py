@@ -11,19 +11,22 @@ from ptreecli.errors import RefusalError, UsageError
 from ptreecli.findings import Finding
 
 CODES = {
-    "mixed-history": "the steps in a folder come from more than one training",
-    "unranked-step": "a step that does not open may be the best one",
+    "adapter-beside": "an adapter would lie beside the model, to be applied twice or never",
+    "adapters-overlap": "two adapters replace the same weight, or differ in their tokens",
     "damaged-input": "an input may have lost a part, and the output would pass for whole",
-    "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
-    "wrong-tape": "phasic would compute wrong answers with this tape",
-    "adapter-beside": "loaders would apply an adapter that lies in the output's folder",
     "gguf-differs": "llama.cpp would compute or tokenise otherwise than transformers does",
     "integer-cast": "a cast to a type of whole numbers would change values that are not",
+    "mixed-history": "the steps in a folder come from more than one training",
+    "other-tokenizer": "the tokenizers of the inputs cannot be joined",
     "overflow": "a cast or arithmetic would take values out of the range of their type",
     "process-count": "another number of processes saved values of their own",
     "process-values": "the format has no room for the values that each process has for itself",
-    "tied-apart": "weights that are one in the template are stored with different values",
     "stale-config": "the config would not describe the weights",
+    "tied-apart": "weights that are one in the template are stored with different values",
+    "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
+    "unmerged": "weights differ between the inputs, but would be taken from one of them",
+    "unranked-step": "a step that does not open may be the best one",
+    "wrong-tape": "phasic would compute wrong answers with this tape",
 }
 """What each code means. They are stable across releases."""
 

@@ -108,6 +108,7 @@ class ConfigFollower:
             old, new = table.shape[0], after.get(name, table).shape[:1]
             # The head and its bias must have been resized too.
             tall = [n for n, leaf in before.items() if leaf.shape[:1] == (old,) and n in after]
+            tall = [n for n in tall if not is_in_layer(n)]
             if not new or any(after[n].shape != new + before[n].shape[1:] for n in tall):
                 continue
             wide = [n for n in after.keys() & before.keys() if before[n].shape == (1, old)]

@@ -1,15 +1,33 @@
-"""One model has both names of a tied weight in a PyTorch file, and just one in safetensors. Jobs
-must not treat the two differently in silence."""
+"""One model has both names of a tied weight in a PyTorch file, and just one in safetensors. And
+one fine-tune may have untied what another has not. Jobs on several of them line those up."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.config import CONFIG
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.ties import true_ties
+from ptreecli.models.parameters import Parameters
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
+
+
+def with_heads(inputs: Sequence[Contents]) -> list[Contents]:
+    """Where one input stores a head that another's config ties, that one gets its embedding."""
+    trees = named_alike([each.tree for each in inputs])
+    inputs = [each.with_tree(tree) for each, tree in zip(inputs, trees, strict=True)]
+    if all(CONFIG not in each.files for each in inputs):
+        return inputs
+    names = [{str(path) for path, _ in each.arrays} for each in inputs]
+    for n, each in enumerate(inputs):
+        if (lacking := set().union(*names) - names[n]) and CONFIG in each.files:
+            model = Parameters(each)
+            tied = [(model.path(name), leaf) for name, leaf in model.unstored() if name in lacking]
+            inputs[n] = each.with_tree(surgery.graft_all(each.tree, tied)) if tied else each
+    return inputs
 
 
 def named_alike(trees: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,5 @@
 """Folding adapters, against PEFT's merge_and_unload."""
 
-import copy
 import json
 
 import peft
@@ -10,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ptreecli as pt
-from tests.arithmetic.models import TOKENS, gpt2, llama, loaded
+from tests.arithmetic.models import TOKENS, gpt2, llama, loaded, trained, with_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -26,21 +25,6 @@ def biased():
 def resnet():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
     return transformers.ResNetForImageClassification(config).eval()
-
-
-def trained(base, folder, seed=1, **options):
-    """Saves an adapter, all of whose tensors have moved."""
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | options)
-    model = peft.get_peft_model(copy.deepcopy(base), config)
-    torch.manual_seed(seed)
-    for weight in model.parameters():
-        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
-    model.save_pretrained(folder)
-    return folder
-
-
-def with_adapter(base, folder):
-    return peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
 
 
 def assert_close(ours, theirs):
@@ -60,7 +44,6 @@ CASES = {
         },
     ),
     "fan_in_fan_out": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
-    "square Conv1D beside a Linear": (gpt2, {"target_modules": ["attn.c_proj", "lm_head"]}),
     "embeddings": (llama, {"target_modules": ["embed_tokens", "lm_head"]}),
     "convolutions": (resnet, {"target_modules": ["convolution"]}),
     "modules_to_save": (llama, {"modules_to_save": ["lm_head", "norm"]}),
@@ -70,9 +53,6 @@ CASES = {
     "DoRA with fan_in_fan_out": (gpt2, {"target_modules": ["c_fc", "c_proj"], **DORA}),
     "DoRA of convolutions": (resnet, {"target_modules": ["convolution"], **DORA}),
     "tied": (tied, {}),
-    "tied, on the embedding": (tied, {"target_modules": ["embed_tokens"]}),
-    "tied, on the head": (tied, {"target_modules": ["lm_head"]}),
-    "tied, on both": (tied, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied, head saved": (tied, {"modules_to_save": ["lm_head"]}),
     "tied, embedding saved": (tied, {"modules_to_save": ["embed_tokens"]}),
     "tied, both saved": (tied, {"modules_to_save": ["embed_tokens", "lm_head"]}),
@@ -118,14 +98,15 @@ def test_an_adapter_that_is_tied_itself_counts_once(ptree, tmp_path):
     torch.testing.assert_close(ours(TOKENS).logits, with_adapter(base, adapter)(TOKENS).logits)
 
 
-def test_ties_of_a_pytorch_file_hold(ptree, tmp_path):
+def test_a_change_to_one_name_of_a_pytorch_files_tie_reaches_only_that(ptree, tmp_path):
     base = tied()
     torch.save(base.state_dict(), tmp_path / "base.pt")
     adapter = trained(base, tmp_path / "adapter", target_modules=["lm_head"])
     tree = pt.edits.fold_lora(pt.open(tmp_path / "base.pt").tree, pt.open(adapter))
     pt.save(tmp_path / "out.safetensors", tree)
-    wanted = with_adapter(base, adapter).merge_and_unload().state_dict()
-    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), dict(wanted))
+    ours = llama()
+    ours.load_state_dict(load_file(tmp_path / "out.safetensors"))
+    torch.testing.assert_close(ours(TOKENS).logits, with_adapter(base, adapter)(TOKENS).logits)
 
 
 def test_arithmetic_on_a_state_dict_gives_one_that_the_model_loads(tmp_path):
@@ -213,7 +194,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
             {"hidden_size": 32},
             {},
             {},
-            "layers.0.self_attn.q_proj.weight: is f32[32, 32] in the base",
+            "layers.0.self_attn.q_proj.weight: is [32, 32] in the base",
         ),
         ({"num_hidden_layers": 1}, {}, {}, "layers.1.self_attn.q_proj.weight: the adapter changes"),
         ({}, {"peft_type": "IA3"}, {}, "peft_type = 'IA3'"),
@@ -239,13 +220,3 @@ def test_what_does_not_fit_is_refused_by_name(
     refused = ptree("merge", tmp_path / "base", "--lora", adapter, "-o", tmp_path / "out", status=2)
     assert reason in refused.err
     assert not (tmp_path / "out").exists()
-
-
-def test_a_saved_module_that_the_base_stores_under_another_name_is_refused(ptree, tmp_path):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 16, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    base = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
-    base.save_pretrained(tmp_path / "base")  # Its `mlp` is stored as `block_sparse_moe`.
-    adapter = trained(base, tmp_path / "adapter", modules_to_save=["gate"])
-    said = ptree("merge", tmp_path / "base", "--lora", adapter, "-o", tmp_path / "out", status=2)
-    assert "mlp.gate.weight" in said.err and "renames" in said.err

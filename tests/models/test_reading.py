@@ -33,7 +33,6 @@ UNET = "diffusion_pytorch_model"
         ("deepspeed_folder", "out"),
         ("deepspeed_folder", "out/global_step40"),
         ("peft_bin_folder", "adapter"),
-        ("sentence_modules", "encoder"),
         ("trainer_damaged_step", "out"),
     ],
 )
@@ -162,6 +161,11 @@ class TestComponents:
         file.write_bytes(file.read_bytes()[:-4])
         shutil.rmtree(pipeline / "scheduler")
         assert codes(pt.validate(pipeline)) == ["truncated", "missing-file"]
+
+    def test_modules_beside_weights_at_the_root(self):
+        tree = pt.load(folder := FIELD / "sentence_modules/encoder")
+        assert_same(tree.pop("2_Dense"), pt.load(folder / "2_Dense"))
+        assert_same(tree, pt.load(folder / "model.safetensors"))
 
     def test_modules_without_weights_at_the_root(self, tmp_path):
         modules = [{"path": path} for path in ("0_Static", "1_Dense", "2_Normalize")]

@@ -55,7 +55,7 @@ def test_replacing_one_name_unties_the_model(ptree, models, tmp_path):
     assert not model.lm_head.weight.equal(model.model.embed_tokens.weight)
 
 
-def test_a_merge_says_when_a_model_folder_becomes_zarr_unasked(ptree, models, tmp_path):
+def test_a_merge_of_model_folders_keeps_their_format(ptree, models, tmp_path):
     merge = ("merge", models / "bin", models / "bin", "--average", "-o")
-    assert "the output is zarr" in ptree(*merge, tmp_path / "out").err
-    assert "the output is zarr" not in ptree(*merge, tmp_path / "out.zarr").err
+    ptree(*merge, tmp_path / "out")
+    assert (tmp_path / "out/pytorch_model.bin").exists()

@@ -21,7 +21,10 @@ from ptreecli.tree.paths import Path
 
 def read(probe: Probe) -> Checkpoint:
     checkpoint = _read_components(probe) if probe.holds(*PIPELINE_INDEXES) else None
-    checkpoint = checkpoint or _read_model(probe) or _read_components(probe)
+    if checkpoint is None:
+        root = _read_model(probe)
+        has_modules = root and probe.holds(MODULES) and isinstance(root.tree, dict)
+        checkpoint = (_read_components(probe, root) if has_modules or not root else None) or root
     if checkpoint is None:
         hint = "If it was downloaded without them, download them. Else name one of its folders."
         raise FormatError("has no weights where loaders look", file=probe.location, hint=hint)
@@ -52,7 +55,8 @@ def _read_model(probe: Probe) -> Checkpoint | None:
     return checkpoint
 
 
-def _read_components(probe: Probe) -> Checkpoint | None:
+def _read_components(probe: Probe, root: Checkpoint | None = None) -> Checkpoint | None:
+    """Each lies under its folder's name, beside the arrays of the model at the `root`."""
     folder, listed = probe.location, listed_components(probe)
 
     def read_component(name: str) -> tuple[Probe | None, Checkpoint | None]:
@@ -63,7 +67,7 @@ def _read_components(probe: Probe) -> Checkpoint | None:
     parts = {name: part for name, (_, part) in found.items() if part}
     if not parts:
         return None
-    checkpoint = _joined(folder, parts)
+    checkpoint = _joined(folder, {"": root} | parts if root else parts)
     for name, (inner, part) in found.items():
         # Of a pipeline's components, only the models have this config.
         if probe.holds(*PIPELINE_INDEXES) and not part and (not inner or inner.holds(CONFIG)):
@@ -88,24 +92,27 @@ def _joined(folder: Location, parts: dict[str, Checkpoint]) -> Checkpoint:
     checkpoint.details.append(f"{len(parts)} components")
     metadata, names = dict[str, object](), {}
     for name, part in parts.items():
-        checkpoint.tree |= update_ties(part.tree, Names({name: part.tree}))
+        checkpoint.tree |= update_ties(part.tree, Names({name: part.tree})) if name else part.tree
         checkpoint.stored_bytes += part.stored_bytes or 0
         metadata |= part.metadata
         names[name] = recorded_names(part.contents).get("", MODEL)
+        checkpoint.faults += part.faults
+        checkpoint.add_audit(part.audit)
+        if not name:  # Its folder is described anew, with the other parts.
+            checkpoint.findings += [each for each in part.findings if each.code != "missing-file"]
+            continue
         for fault in part.faults:
             fault.path = fault.path and Path(name, *fault.path.keys)
-        checkpoint.faults += part.faults
         checkpoint.findings += [
             each._replace(path=each.path and Path(name, *each.path.keys)) for each in part.findings
         ]
         checkpoint.leave_out(*[x._replace(name=f"{name}/{x.name}") for x in part.contents.left_out])
         checkpoint.other_items += [f"{name}/{item}" for item in part.other_items]
-        checkpoint.add_audit(part.audit)
     checkpoint.contents = with_names(checkpoint.contents.replace(metadata=metadata), names)
 
     def owns(key: str) -> bool:
         name, _, below = key.partition("/")
-        return name in parts and parts[name].owns(below)
+        return parts[name].owns(below) if name in parts else "" in parts and parts[""].owns(key)
 
     checkpoint.owns = owns
     return checkpoint

@@ -12,6 +12,7 @@ from ptreecli.formats.folder.names import DEEPSPEED, MODEL, Weights, preferred, 
 from ptreecli.units import some
 
 _ACCELERATE_STATE = "optimizer.bin"  # diffusers' trainers save each model in a folder beside it.
+_ROUTER = "router_config.json"  # It lists modules, one line of them for each kind of text.
 _DEEPSPEED_PART = "model_states.pt"
 
 
@@ -57,4 +58,5 @@ def listed_components(probe: Probe) -> list[str]:
     if not probe.holds(MODULES):
         return sorted(probe.folders)
     with parsing(file := probe.location / MODULES):
-        return [str(module["path"]) for module in read_json(file) if module["path"]]
+        routed = read_object(probe.location / _ROUTER)["types"] if probe.holds(_ROUTER) else ()
+        return [*[str(module["path"]) for module in read_json(file) if module["path"]], *routed]

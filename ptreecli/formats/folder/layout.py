@@ -25,6 +25,7 @@ from ptreecli.formats.folder.config import (
 )
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import update_ties
+from ptreecli.tree.nodes import Names
 from ptreecli.tree.paths import Path, natural_key
 
 Named = Mapping[str, tuple[Path, ArrayLeaf]]
@@ -66,6 +67,10 @@ def models_in(contents: Contents) -> list[Model]:
     trees = {"": tree}
     if has_components and isinstance(tree, dict) and tree and tree.keys() <= folders:
         trees = {folder: update_ties(tree, part) for folder, part in tree.items()}
+    elif "" in recorded and isinstance(tree, dict) and (modules := sorted(tree.keys() & recorded)):
+        rest = {key: part for key, part in tree.items() if key not in modules}
+        trees = {"": Names(rest)} if rest else {}
+        trees |= {folder: update_ties(tree, tree[folder]) for folder in modules}
     return [Model(f, recorded.get(f) or _usual_name(f, contents), t) for f, t in trees.items()]
 
 

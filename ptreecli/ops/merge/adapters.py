@@ -2,34 +2,73 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 from ptreecli.errors import PtreeError
-from ptreecli.formats.contents import Contents, named_in, passed_over
-from ptreecli.formats.folder.config import ADAPTER_CONFIG, read_config
-from ptreecli.models.adapter import read_adapter
-from ptreecli.models.lora import Folded, fold
-from ptreecli.ops.open import Selection, open_all
+from ptreecli.findings import LeftOut
+from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.contents import Contents, named_in
+from ptreecli.formats.folder.config import ADAPTER_CONFIG
+from ptreecli.formats.folder.names import ADAPTER
+from ptreecli.models.adapter import is_adapter
+from ptreecli.models.tuned import Folded, fold
+from ptreecli.ops.open import Selection, Where, narrow, open_all
+from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
+Scaled = tuple[Checkpoint, float]
+_ARRAYS = re.compile(r"(?!training_args|adapter_model|pytorch_lora).*\.(safetensors|bin|pth?)")
 
-def fold_adapters(contents: Contents, texts: Sequence[str]) -> tuple[Contents, Folded]:
-    """Each text is `ADAPTER` or `ADAPTER=SCALE`."""
-    paths, scales = zip(*map(_path_and_scale, texts), strict=True)
-    adapters = open_all(paths, Selection(), with_companions=True)
-    config = read_config(contents) or {}
-    folded = fold(contents.tree, [*map(read_adapter, adapters, scales)], config)
-    left_out, sources = list(contents.left_out), list(contents.sources)
-    for adapter in adapters:
-        # The job takes one adapter from each argument, so its earlier steps are no loss.
-        own, steps = adapter.contents, {step.name for step in adapter.inner_steps.values()}
-        lost = [key for key, file in own.files.items() if not file.is_same(contents.files.get(key))]
-        reason = "the merge takes such files from the base"
-        left_out += [named_in(own, each) for each in own.left_out if each.name not in steps]
-        left_out += passed_over(own, [key for key in lost if key != ADAPTER_CONFIG], reason)
-        sources += own.sources
-    return contents.with_tree(folded.tree).replace(left_out=left_out, sources=sources), folded
+
+def open_with_adapters(
+    sources: Sequence[Where], texts: Sequence[str], selection: Selection
+) -> tuple[list[Checkpoint], list[Scaled]]:
+    """Each text is `ADAPTER` or `ADAPTER=SCALE`. Of `selection`, only the step is theirs too."""
+    pairs = [_path_and_scale(text) for text in texts]
+    paths = [*sources, *[path for path, _ in pairs]]
+    wholly = selection._replace(subtree=None, select=(), drop=()) if texts else selection
+    opened = open_all(paths, wholly, with_companions=True, needs_all=not texts)
+    inputs, adapters = opened[: len(sources)], opened[len(sources) :]
+    if wholly != selection:
+        narrow(inputs, selection)
+    for each in opened if texts else ():
+        each.insist_on(each.tree)
+    return inputs, [(_with_folder(each), x) for each, (_, x) in zip(adapters, pairs, strict=True)]
+
+
+def check_unmixed(inputs: Sequence[Checkpoint]) -> None:
+    kinds = [is_adapter(each.contents) for each in inputs]
+    if any(kinds) and not all(kinds):
+        message = "is an adapter. Its tensors would only lie beside the model's, unused"
+        file = inputs[kinds.index(True)].location
+        refuse("adapter-beside", message, file=file, hint="Fold it in with `lora`.")
+
+
+def _with_folder(adapter: Checkpoint) -> Checkpoint:
+    """Where PEFT's file is named, what was saved with it counts all the same."""
+    folder = adapter.location.parent
+    if adapter.location.name.startswith(f"{ADAPTER}.") and (folder / ADAPTER_CONFIG).span():
+        (whole,) = open_all([str(folder)], Selection(), with_companions=True)
+        adapter.update(files=whole.contents.files)
+    return adapter
+
+
+def fold_adapters(contents: Contents, adapters: Sequence[Scaled]) -> Folded:
+    folded = fold(contents, adapters)
+    contents, lost = folded.contents, list[LeftOut]()
+    for own in (each.contents for each, _ in adapters):
+        # Its steps, logs and card are no loss to the model, but further weights may be.
+        lost += [named_in(own, each) for each in own.left_out if _ARRAYS.fullmatch(each.name)]
+        if (config := own.files.get(ADAPTER_CONFIG)) and config.is_same(
+            contents.files.get(ADAPTER_CONFIG)
+        ):
+            beside = [key for key in contents.files if key.startswith("adapter_")]
+            contents = contents.without_files(beside, "loaders would apply it a second time")
+    sources = [*contents.sources, *[x for each, _ in adapters for x in each.contents.sources]]
+    left_out = [*contents.left_out, *lost]
+    return folded._replace(contents=contents.replace(left_out=left_out, sources=sources))
 
 
 def _path_and_scale(text: str) -> tuple[str, float]:

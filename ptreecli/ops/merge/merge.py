@@ -12,13 +12,13 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
 from ptreecli.models.joined_adapters import is_lora, join_adapters
-from ptreecli.models.lora import Folded
-from ptreecli.models.tied import named_alike
+from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
 from ptreecli.ops.convert.editing import prepared
-from ptreecli.ops.merge.adapters import fold_adapters
+from ptreecli.ops.merge.adapters import check_unmixed, fold_adapters, open_with_adapters
+from ptreecli.ops.merge.matching import for_arithmetic, for_overwriting
 from ptreecli.ops.merge.union import Union, union
-from ptreecli.ops.open import Where, open_all
+from ptreecli.ops.open import Where
 from ptreecli.ops.runs.metrics import METRICS
 from ptreecli.ops.runs.steps import last_steps
 from ptreecli.ops.unread import unread_objects
@@ -64,7 +64,7 @@ def merge(
     sources = [*([] if how.base is None else [how.base]), *sources]
     if len(sources) + len(how.lora) < 2:
         raise UsageError("merge needs at least two checkpoints", hint="For one, use convert.")
-    inputs = open_all(sources, request.selection, with_companions=True)
+    inputs, adapters = open_with_adapters(sources, how.lora, request.selection)
     for checkpoint in inputs:
         unread_objects(checkpoint.contents, checkpoint.location)
     given = prepared(inputs, request.edits)
@@ -72,20 +72,25 @@ def merge(
     adapter = folded = None
     if method and all(map(is_lora, given[-count:])):
         adapter = join_adapters([each for each in inputs if is_lora(each.contents)], method)
+    else:
+        check_unmixed(inputs)
     if method and adapter:
         combined = Combined(adapter.tree, method, [path for path, _ in adapter.arrays], [])
     elif method:
         method.check_base(how.base is not None)
-        trees = named_alike([each.tree for each in given])
+        given = for_arithmetic(given, method, request.output.config_from)
+        trees = [each.tree for each in given]
         names = [str(each.location) for each in inputs]
         combined = combine([*map(Input, names, trees)], method)
     else:
+        given = for_overwriting(given) if how.overwrite else given
         combined = union(given, overwrite=how.overwrite)
     contents = adapter or joined(combined.tree, given)
     if method or how.lora:
         contents = _without_metrics(contents)
     if how.lora:
-        contents, folded = fold_adapters(contents, how.lora)
+        folded = fold_adapters(contents, adapters)
+        contents, inputs = folded.contents, [*inputs, *[each for each, _ in adapters]]
     # Its loader reads a model folder only as a folder, and only in its own format.
     is_model = not contents.files.keys().isdisjoint([*CONFIGS, MODULES])
     default = inputs[-1 if adapter else 0].format

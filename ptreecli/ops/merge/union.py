@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.editing.arithmetic.roles import lora_factors, scales_of
+from ptreecli.editing.arithmetic.roles import scales_of
 from ptreecli.editing.datasets import without_repeated_coordinates
 from ptreecli.errors import MergeError, warn
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
-from ptreecli.tree.branches import open_node
 from ptreecli.tree.merge import Change, merge_with_report
 from ptreecli.tree.nodes import describe, unnoted
 from ptreecli.tree.paths import listing
@@ -61,13 +60,6 @@ def union(inputs: Sequence[Contents], *, overwrite: bool) -> Union:
         warn(message)
     for given in inputs if overwrite else ():
         _warn_of_stale_scales(given, tree)
-    is_adapter = [_is_adapter(each.tree) for each in inputs]
-    if any(is_adapter) and not all(is_adapter):
-        message = (
-            f"{inputs[is_adapter.index(True)].sources[0]} is a LoRA adapter. Its tensors are "
-            "only put beside the model's, where no loader uses them: fold it in with `lora`"
-        )
-        warn(message)
     return Union(tree, changes)
 
 
@@ -86,11 +78,3 @@ def _warn_of_stale_scales(given: Contents, merged: Any) -> None:
             f"the scales of {listing([*dict.fromkeys(stale)], 3)} in {given.sources[0]} stay, "
             "but beside another input's weights. Add `dequantize=True` to merge plain ones"
         )
-
-
-def _is_adapter(tree: Any) -> bool:
-    """As PEFT saves one. Other libraries keep the factors in the model's own tree."""
-    top = open_node(tree)
-    if not top or not any(str(key).startswith("base_model") for key in top.children):
-        return False
-    return bool(lora_factors(path for path, _ in arrays_of(tree)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from contextlib import suppress
 
+from ptreecli.editing.arithmetic.roles import lora_factors
 from ptreecli.errors import DamageError, FormatError, PtreeError, UsageError
 from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
@@ -29,6 +30,7 @@ from ptreecli.formats.folder.names import (
     split_variant,
     weights_among,
 )
+from ptreecli.models.tokenizer import with_tokenizer_of
 from ptreecli.ops.open import Where
 from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
@@ -36,7 +38,12 @@ from ptreecli.storage.store import Location
 
 
 def with_files_from(contents: Contents, where: Where) -> Contents:
-    supplier = _open_supplier(locate(where))
+    supplier = open_supplier(locate(where))
+    if supplier.contents.files.keys() & CONFIGS == {ADAPTER_CONFIG} and not lora_factors(
+        dict(contents.arrays)
+    ):
+        sources = [*contents.sources, supplier.opened_as]
+        return with_tokenizer_of(contents, supplier.contents).replace(sources=sources)
     theirs = model_files(supplier.contents)
     files = {key: file for key, file in theirs.items() if not beside.is_training_state(key)}
     lost = model_files(contents).keys() - files
@@ -49,7 +56,7 @@ def with_files_from(contents: Contents, where: Where) -> Contents:
     )
 
 
-def _open_supplier(location: Location) -> Checkpoint:
+def open_supplier(location: Location) -> Checkpoint:
     """Its weights may be absent, or be Git LFS pointers."""
     try:
         supplier = pick_step(examine(location), None, location)

@@ -1,0 +1,46 @@
+"""Lines up the inputs of a merge, so that what is combined means the same in each."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Sequence
+
+from ptreecli.editing.arithmetic.methods import Method
+from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.config import model_files
+from ptreecli.formats.folder.names import weights_among
+from ptreecli.models.parameters import vocabulary_axes
+from ptreecli.models.tied import with_heads
+from ptreecli.models.tokenizer import Tokenizer
+from ptreecli.models.vocabulary import by_token, differ
+from ptreecli.ops.open import Where
+from ptreecli.ops.write.model_folder import open_supplier
+from ptreecli.refusals import refuse
+from ptreecli.storage.locate import locate
+
+
+def for_arithmetic(
+    inputs: Sequence[Contents], method: Method, config_from: Where | None
+) -> list[Contents]:
+    for key, file in model_files(inputs[0]).items():
+        is_model = any(each.is_standard for each in weights_among([posixpath.basename(key)]))
+        if is_model and not all(file.is_same(each.files.get(key, file)) for each in inputs):
+            message = "holds weights that differ between the inputs, and that would not be merged"
+            hint = "Leave it out with `drop`, and merge those files by themselves."
+            refuse("unmerged", message, file=f"{inputs[0].sources[0]}/{key}", hint=hint)
+    source = None
+    if config_from is not None and differ(inputs):
+        source = open_supplier(locate(config_from)).contents
+        source = source if Tokenizer(source) else None
+    has_base = method.has_base
+    return by_token(with_heads(inputs), has_base=has_base, weights=method.weights, source=source)
+
+
+def for_overwriting(inputs: Sequence[Contents]) -> list[Contents]:
+    """The input whose embedding wins brings its tokenizer."""
+    having = (
+        [each for each in inputs if Tokenizer(each) and vocabulary_axes(each)]
+        if differ(inputs)
+        else []
+    )
+    return by_token(inputs, source=having[-1]) if having else list(inputs)
