@@ -56,6 +56,7 @@ class Architecture(NamedTuple):
     period: int = 0  # One layer in so many sees all tokens, and the others a window.
     wide_at: int = 0  # At this depth, attention is scaled by width over heads, not by head size.
     always_tied: bool = False
+    heads_fill_width: bool = False  # It has no use for a head size.
 
 
 _USUAL = {
@@ -98,7 +99,9 @@ ARCHITECTURES = {
         defaults=_MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
         keys=_EXPERT_KEYS,
     ),
-    "qwen2": Architecture("qwen2", _tensors(_QKV, _QKV_BIASES, _mlp("mlp")), _QWEN),
+    "qwen2": Architecture(
+        "qwen2", _tensors(_QKV, _QKV_BIASES, _mlp("mlp")), _QWEN, heads_fill_width=True
+    ),
     "qwen3": Architecture(
         "qwen3", _tensors(_QKV, _QK_NORMS, _mlp("mlp")), _QWEN | {"head_dim": 128}
     ),
@@ -143,5 +146,6 @@ ARCHITECTURES = {
         | {"rms_norm_eps": 1e-5, "sliding_window": None, "partial_rotary_factor": 1.0}
         | {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         ropes=("default", "longrope"),
+        heads_fill_width=True,
     ),
 }

@@ -10,60 +10,71 @@ from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
+from ptreecli.lazy.raw import RawArray
 from ptreecli.models.consistency import by_name
-from ptreecli.models.gguf.model import Model, differs
+from ptreecli.models.gguf.architectures import ARCHITECTURES, EMBEDDING
+from ptreecli.models.gguf.model import Model, differs, path_of
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.quantization.leaf import Quantized
 from ptreecli.refusals import allowing, refuse
 from ptreecli.tree.stored import from_names
 
 # The shapes of the tensors do not show whether the config is right about these.
-_COMPARED = ("attention.head_count", "attention.head_count_kv", "rope.freq_base")
+_COMPARED = ("block_count", "attention.head_count", "attention.head_count_kv", "rope.freq_base")
+_HINT = "Name the model that the file was made from with `config_from`."
 
 
 def from_gguf(contents: Contents) -> Contents:
-    """For weights that were in a GGUF file once, and now go with a config."""
+    """For weights that were in a GGUF file once, and have just been given a config."""
     family, arrays = contents.metadata["general.architecture"], by_name(contents.tree)
     config = read_config(contents) or {}
-    if "gguf" not in contents.layout and "blk.0.attn_norm.weight" not in arrays:
-        # They were renamed in an earlier job, which may or may not have reordered them.
-        if family in ("llama", "gemma2", "gemma3"):
-            hint = "Convert from the GGUF file itself, in one step."
-            differs("these weights may still have llama.cpp's order of rows, or its norms", hint)
+    known = ARCHITECTURES.get(str(config.get("model_type")))
+    if known is None or known.name != family:
+        message = f"ptree has no way from GGUF's {family!r} to {config.get('model_type')!r}"
+        differs(message, _HINT, file=CONFIG)
+        return contents
+    embedding = arrays.get(EMBEDDING)
+    if (
+        embedding
+        and (known.pairs_rows or known.norm_offset)
+        and not _is_direct(contents, embedding)
+    ):
+        message = "these weights were renamed, and may still have llama.cpp's rows or norms"
+        differs(message, "Convert from the GGUF file itself, in one step.")
         return contents
     with parsing(CONFIG, "config"):
         model = Model(config)
-        _compare(model, contents)
         for name, names, shape, is_stacked, _ in model.tensors():
             # A recipe may have renamed it, and even have put its rows in order.
             leaf = arrays.pop(name, None) or (None if is_stacked else arrays.get(names[0]))
             if leaf is None:
                 continue
             if leaf.facts.encoding:
-                raise UsageError("is quantised", path=name, hint="Add `dequantize`.")
+                raise UsageError("is quantised", path=path_of(name), hint="Add `dequantize`.")
             if leaf.shape != (len(names),) * is_stacked + shape:
                 message = f"is {leaf.signature}, and {CONFIG} calls for {list(shape)}"
-                raise UsageError(message, path=name, hint="Mend the config with `config`.")
+                raise UsageError(message, path=path_of(name), hint=_HINT)
             if names[0] not in arrays or _is_unmoved(leaf):
                 leaf = transformed(model, name, leaf, back=True)
             arrays |= zip(names, views.unstacked(leaf, 0) if is_stacked else [leaf], strict=True)
+        _compare(model, contents)
     tree = from_names({name: x for name, x in arrays.items() if not name.startswith("rope_f")})
     return contents.with_layout("gguf", None).replace(tree=tree, metadata={})
 
 
 def _compare(model: Model, contents: Contents) -> None:
-    family = contents.metadata["general.architecture"]
-    if family != model.architecture.name or model.is_multimodal:
-        message = f"the weights are of a {family!r} text model, and {CONFIG} is for another"
-        raise UsageError(message, hint="Name the right model with `config_from`.")
     with allowing("gguf-differs"):  # Nothing will run in llama.cpp.
         keys = model.keys() | model.rope()[0]
     for key in _COMPARED:
-        if not math.isclose(
-            stated := contents.metadata.get(f"{family}.{key}", keys[key]), keys[key], rel_tol=1e-6
-        ):
+        stated = contents.metadata.get(f"{model.architecture.name}.{key}", keys[key])
+        if not math.isclose(stated, keys[key], rel_tol=1e-6):
             message = f"the GGUF file's {key} is {stated}, and the config's {keys[key]}"
-            refuse("stale-config", message, hint="Name the right model with `config_from`.")
+            refuse("stale-config", message, hint=_HINT)
+
+
+def _is_direct(contents: Contents, leaf: ArrayLeaf) -> bool:
+    """Whether it is read from a GGUF file, so that all that was done to it is known."""
+    return "gguf" in contents.layout and all(isinstance(x, RawArray) for x in leaf.sources())
 
 
 def _is_unmoved(leaf: ArrayLeaf) -> bool:

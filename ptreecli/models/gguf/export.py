@@ -13,6 +13,7 @@ from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, QUANTIZATION_KEY, model_files, read_config
+from ptreecli.formats.gguf.blocks import block_type
 from ptreecli.formats.gguf.header import type_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
@@ -21,11 +22,11 @@ from ptreecli.models.consistency import by_name
 from ptreecli.models.gguf import tokenizer
 from ptreecli.models.gguf.architectures import EMBEDDING, HEAD
 from ptreecli.models.gguf.mix import in_their_types
-from ptreecli.models.gguf.model import Model, differs
+from ptreecli.models.gguf.model import Model, differs, path_of
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.models.refit import refit
 from ptreecli.refusals import refuse
-from ptreecli.tree.paths import Path, listing
+from ptreecli.tree.paths import listing
 from ptreecli.tree.stored import from_names
 
 _ABSORBED = re.compile(
@@ -37,6 +38,8 @@ _FUSED_EXPERTS = re.compile(r"(model\.layers\.[0-9]+)\.mlp\.(experts\.(gate_up|d
 
 def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Contents:
     """`settings` are `KEY=VALUE`, for the config or for GGUF's own keys."""
+    others = [path.quoted() for path, x in contents.leaves if not isinstance(x, ArrayLeaf)]
+    contents = contents.leaving_out(others, "GGUF holds only arrays")
     if "gguf" in contents.layout:
         if _shapes(contents) != _shapes(contents.original or contents) and not settings:
             message = "the tensors are no longer those that the file's keys describe"
@@ -53,7 +56,8 @@ def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Con
 
 
 def _shapes(contents: Contents) -> dict[str, object]:
-    return {name: leaf.shape for name, leaf in by_name(contents.tree).items()}
+    kinds = [(str(path), leaf.shape, block_type(leaf)) for path, leaf in contents.arrays]
+    return {name: kind.logical_shape(shape) if kind else shape for name, shape, kind in kinds}
 
 
 def _parsed(settings: Sequence[str], present: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,10 +96,9 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
     with parsing(CONFIG, "config"):
         model = Model(config)
         model.check()
-        rope, factors = model.rope()
         name, arrays = model.architecture.name, _stored_names(model, by_name(contents.tree))
+        tensors, (rope, factors) = _tensors(model, arrays), model.rope()
         keys = {f"{name}.{key}": value for key, value in (model.keys() | rope).items()}
-        tensors = _tensors(model, arrays)
         tensors |= {key: as_leaf(np.array(each, np.float32)) for key, each in factors.items()}
     if model.is_multimodal:
         seeing = [n for n in arrays if re.match(r"(model\.)?(vision_tower|multi_modal_proj)", n)]
@@ -103,7 +106,7 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
             ["the vision tower"][: len(seeing)], "GGUF gets the text model"
         )
         arrays = {n: leaf for n, leaf in arrays.items() if n not in seeing}
-    if unknown := [Path(*n.split(".")) for n in arrays if not n.endswith("rotary_emb.inv_freq")]:
+    if unknown := [path_of(n) for n in arrays if not n.endswith("rotary_emb.inv_freq")]:
         differs(f"llama.cpp's {name} has no {listing(unknown, 3)}", "Leave them out with `drop`.")
     known = model.config | {key: value for key, value in config.items() if key.endswith("token_id")}
     words = tokenizer.Tokenizer(contents, known, chosen)
@@ -113,8 +116,8 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
     title = re.sub(r"(?i)(phi)-?3", r"\1 3", title) + " (Phi-3)" * words.strips_like_phi3
     general = {"general.architecture": name, "general.type": "model", "general.name": title}
     metadata = general | {"general.file_type": 0, "general.quantization_version": 2} | keys
-    lost = ["the metadata"] if contents.metadata.keys() - {"format"} else []
-    contents = contents.leaving_out([*lost, *contents.attachments], "no room in this output")
+    lost = [*contents.attachments, *["the metadata"] * bool(contents.metadata.keys() - {"format"})]
+    contents = contents.leaving_out(lost, "no room in this output")
     contents = contents.leaving_out(words.beyond, "the model has no row for this token")
     absorbed = {key for key in model_files(contents) if _ABSORBED.fullmatch(key)}
     return contents.replace(
@@ -154,17 +157,13 @@ def _tensors(model: Model, arrays: dict[str, ArrayLeaf]) -> dict[str, ArrayLeaf]
         and are_equal(arrays.setdefault(EMBEDDING, arrays[HEAD]), arrays[HEAD])
     ):
         del arrays[HEAD]
-    if HEAD in arrays and model.architecture.always_tied:
-        differs(f"llama.cpp's {model.architecture.name} has the embedding for its head", path=HEAD)
-        del arrays[HEAD]
-        is_tied = True
     for name, names, shape, is_stacked, is_optional in model.tensors():
         if names[0] not in arrays and (is_optional or (is_tied and names == [HEAD])):
             continue
         for each in names:
             _check(each, arrays.get(each), shape)
         parts = [arrays.pop(each) for each in names]
-        with blaming(names[0]):
+        with blaming(path_of(names[0])):
             leaf = views.stacked(parts, 0) if is_stacked else parts[0]
         tensors[name] = transformed(model, name, leaf, back=False)
     return tensors
@@ -174,8 +173,10 @@ def _check(name: str, leaf: ArrayLeaf | None, shape: tuple[int, ...]) -> None:
     if leaf is None or leaf.shape != shape:
         found = "missing" if leaf is None else leaf.signature
         hint = "Mend the names with `rename`, or the config with `config`."
-        raise UsageError(f"is {found}, and {CONFIG} calls for {list(shape)}", path=name, hint=hint)
+        raise UsageError(
+            f"is {found}, and {CONFIG} calls for {list(shape)}", path=path_of(name), hint=hint
+        )
     if leaf.element.tag not in ("f64", "f32", "f16", "bf16"):
         raise UsageError(
-            f"is {leaf.element}, not plain floats", path=name, hint="Add `dequantize`."
+            f"is {leaf.element}, not plain floats", path=path_of(name), hint="Add `dequantize`."
         )

@@ -7,19 +7,21 @@ import re
 
 from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.errors import UsageError
+from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.gguf.blocks import BY_NAME, block_type
+from ptreecli.formats.gguf.blocks import BY_NAME, BlockType, block_type
 from ptreecli.formats.gguf.scheme import Blocks, gguf_package
 from ptreecli.lazy.leaf import ArrayLeaf, cast
 from ptreecli.models.consistency import by_name
 from ptreecli.models.gguf.architectures import ARCHITECTURES
-from ptreecli.models.gguf.model import differs
+from ptreecli.models.gguf.model import differs, path_of
 from ptreecli.models.gguf.transforms import uncast
 from ptreecli.quantization.leaf import quantize
 from ptreecli.tree.stored import from_names
 
 MIXES = {"q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K", "q5_k_m": "Q5_K", "q6_k": "Q6_K"}
 _FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_WEIGHT = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(.*)\.weight")
 
 
 def in_their_types(contents: Contents, mix: str | None) -> Contents:
@@ -33,12 +35,16 @@ def in_their_types(contents: Contents, mix: str | None) -> Contents:
         differs(message, "Use `llama-quantize` for this model.")
     typed, sizes = {}, collections.Counter[str]()
     for name, leaf in arrays.items():
-        if leaf.ndim < 2 or name.endswith("ffn_gate_inp.weight"):
+        if leaf.facts.encoding:
+            if mix:
+                raise UsageError(
+                    "is quantised already", path=path_of(name), hint="Add `dequantize`."
+                )
+        elif leaf.ndim < 2 or name.endswith("ffn_gate_inp.weight"):
             leaf = _as(uncast(leaf), "f32", name)
-        elif mix and leaf.facts.encoding:
-            raise UsageError("is quantised already", path=name, hint="Add `dequantize`.")
-        elif mix:
-            kind = BY_NAME.get(_chosen(name, leaf.shape[-1], MIXES[mix], contents))
+        elif mix and (match := _WEIGHT.fullmatch(name)):
+            with parsing("the GGUF file"):
+                kind = _chosen(int(match[1] or 0), match[2], leaf.shape[-1], MIXES[mix], contents)
             if kind:
                 codes = quantize(leaf, Blocks(kind), name).parts["codes"]
                 leaf = codes.annotated(encoding=kind.encoding(codes.shape))
@@ -49,7 +55,7 @@ def in_their_types(contents: Contents, mix: str | None) -> Contents:
         typed[name] = leaf
         sizes[leaf.element.tag.upper()] += leaf.size
     if mix or not any(map(block_type, typed.values())):
-        most = mix.upper() if mix else max(sizes, key=sizes.__getitem__)
+        most = mix.upper() if mix else max(sizes, key=sizes.__getitem__, default="")
         kinds = gguf_package().LlamaFileType
         metadata["general.file_type"] = getattr(kinds, f"MOSTLY_{most}", kinds.ALL_F32).value
     if mix:
@@ -61,20 +67,12 @@ def _as(leaf: ArrayLeaf, tag: str, name: str) -> ArrayLeaf:
     return leaf if leaf.element.tag == tag else cast(leaf, BY_TAG[tag], name)
 
 
-def _chosen(name: str, columns: int, usual: str, contents: Contents) -> str:
-    """The tensors to which a model is most sensitive get more bits."""
+def _chosen(n: int, role: str, columns: int, usual: str, contents: Contents) -> BlockType | None:
+    """For a tensor of layer `n`. Those to which a model is most sensitive get more bits."""
     family = contents.metadata["general.architecture"]
-    depth, experts, heads, shared = (
-        contents.metadata.get(f"{family}.{key}", 0)
-        for key in (
-            "block_count",
-            "expert_count",
-            "attention.head_count",
-            "attention.head_count_kv",
-        )
-    )
-    layer, role = re.split(r"\.(?=[a-z])", f"0.{name}".replace("0.blk.", "", 1))[:2]
-    kind, is_medium, n = usual, usual in ("Q4_K", "Q5_K"), int(layer)
+    keys = "block_count", "expert_count", "attention.head_count", "attention.head_count_kv"
+    depth, experts, heads, shared = (contents.metadata.get(f"{family}.{key}", 0) for key in keys)
+    kind, is_medium = usual, usual in ("Q4_K", "Q5_K")
     is_favoured = not depth // 8 <= n < 7 * depth // 8 or (n - depth // 8) % 3 == 2
     if role == "output" or (role == "token_embd" and "output" not in contents.tree):
         kind = "Q8_0" if usual == "Q8_0" or columns % BY_NAME[usual].elements else "Q6_K"
@@ -86,5 +84,5 @@ def _chosen(name: str, columns: int, usual: str, contents: Contents) -> str:
         is_70b = depth == 80 and heads != shared and family in ("llama", "qwen2")
         if (role == "attn_v" and is_70b) or (role == "attn_output" and experts == 8):
             kind = "Q5_K"
-    fitting = [each for each in (kind, _FOR_SHORT_ROWS.get(kind)) if each]
-    return next((each for each in fitting if not columns % BY_NAME[each].elements), "F16")
+    choices = BY_NAME[kind], BY_NAME[_FOR_SHORT_ROWS.get(kind, kind)]
+    return next((each for each in choices if not columns % each.elements), None)

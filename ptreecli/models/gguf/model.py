@@ -11,8 +11,9 @@ from ptreecli.errors import UsageError
 from ptreecli.formats.folder.config import CONFIG, Config
 from ptreecli.formats.gguf.scheme import gguf_package
 from ptreecli.limits import MAX_LEAVES, check_limit
-from ptreecli.models.gguf.architectures import ARCHITECTURES
+from ptreecli.models.gguf.architectures import ARCHITECTURES, HEAD
 from ptreecli.refusals import refuse
+from ptreecli.tree.paths import Path
 
 _KEYS = {
     "block_count": "num_hidden_layers",
@@ -31,6 +32,10 @@ _KEYS = {
 def differs(message: str, hint: str | None = None, **where: Any) -> None:
     """llama.cpp would run the file without complaint, and give other results."""
     refuse("gguf-differs", message, hint=hint or "Write safetensors for this model.", **where)
+
+
+def path_of(name: str) -> Path:
+    return Path(*name.split("."))
 
 
 class Tensor(NamedTuple):
@@ -73,6 +78,8 @@ class Model:
         numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
         known = gguf.get_tensor_name_map(numbers[self.architecture.name], 1)
         for pattern, axes in self.architecture.tensors.items():
+            if pattern == HEAD and self.architecture.always_tied:
+                continue
             ours, shape = pattern.removesuffix("?"), tuple([sizes[axis] for axis in axes])
             # The package knows Mixtral's experts by the names of Mistral's own files.
             asked = ours.replace("model.layers.{n}.block_sparse_moe.e", "layers.0.feed_forward.e")
@@ -98,6 +105,8 @@ class Model:
         config, (name, _, defaults, fixed, *_) = self.config, self.architecture
         fixed, period = dict(fixed), self.architecture.period
         kinds = config.get("layer_types") or self._layer_types(config.get("sliding_window_pattern"))
+        if self.architecture.heads_fill_width:
+            fixed["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
         if period:
             is_wide = self.depth == self.architecture.wide_at
             scalar = config["hidden_size"] // config["num_attention_heads"]

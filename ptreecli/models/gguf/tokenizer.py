@@ -30,6 +30,8 @@ _SPLITTERS = {  # By their steps, and by whether a word that is a token skips th
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "dbrx",
     ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
+}
+_APPROXIMATE = {  # llama.cpp's expressions for these know only the cases of A to Z, and no marks.
     (("|".join(_CASED) + r"|\p{N}" + _SLASHED,), True): "tekken",
     (("|".join(f"{x}{_SUFFIX}?" for x in _CASED) + r"|\p{N}{1,3}" + _SLASHED,), False): "gpt-4o",
 }
@@ -133,8 +135,14 @@ class Tokenizer:
         for step in [step for step in self._steps("normalizer") if step["type"] != "NFC"]:
             differs(f"llama.cpp has no {step['type']} normalizer")
         splitting = tuple(filter(None, map(_splitting, steps)))
-        name = _SPLITTERS.get((splitting, bool(model.get("ignore_merges"))))
-        if not name and PREFIX + "pre" not in self._chosen:
+        name = _SPLITTERS.get(kind := (splitting, bool(model.get("ignore_merges"))))
+        is_open = not name and PREFIX + "pre" not in self._chosen
+        if is_open and (name := _APPROXIMATE.get(kind)):
+            message = (
+                f"llama.cpp's {name} splitter cuts some words with letters beyond ASCII otherwise"
+            )
+            differs(message, f"It is the nearest: accept it with `config` {PREFIX}pre={name}.")
+        elif is_open:
             hint = f"If llama.cpp has a name for it, give that: `config` {PREFIX}pre=NAME."
             differs(f"ptree does not know the pre_tokenizer {' then '.join(splitting)}", hint)
         merges = [each if isinstance(each, str) else " ".join(each) for each in model["merges"]]
@@ -233,7 +241,7 @@ class Tokenizer:
                 if match := re.fullmatch(
                     r"(?:chat_template|additional_chat_templates/(.+))\.jinja", key
                 ):
-                    named[match[1] or "default"] = file.read().decode()
+                    named[match[1] or "default"] = file.read().decode().replace("\r\n", "\n")
         keys: dict[str, Any] = {f"tokenizer.chat_template.{n}": text for n, text in named.items()}
         if named.pop("default", None) is not None:
             keys["tokenizer.chat_template"] = keys.pop("tokenizer.chat_template.default")

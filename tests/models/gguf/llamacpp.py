@@ -52,11 +52,6 @@ def quantized(file, mix):
     return target
 
 
-def perplexity(file, text):
-    done = run("llama-perplexity", "-m", file, "-f", text, "-c", 256, "-b", 256, "-t", 2)
-    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
-
-
 def tensors(file):
     return {each.name: each for each in gguf.GGUFReader(file).tensors}
 

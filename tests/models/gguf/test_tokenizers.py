@@ -15,8 +15,6 @@ KINDS = {
     "llama-bpe": lambda: byte_level(split_by(samples.LLAMA3), whole_words=True, first=True),
     "dbrx": lambda: byte_level(split_by(samples.LLAMA3, "removed", invert=True)),
     "qwen2": lambda: byte_level(split_by(samples.QWEN2), normalizer=normalizers.NFC()),
-    "tekken": lambda: byte_level(split_by(samples.TEKKEN), whole_words=True, first=True),
-    "gpt-4o": lambda: byte_level(split_by(samples.GPT4O)),
     "Llama 2": lambda: sentencepiece(prefix=True),
     "Phi-3": lambda: sentencepiece(prefix=True, rstrip=True),
     "Gemma": lambda: sentencepiece(splitter=splitters.Split(" ", "merged_with_previous")),
@@ -76,6 +74,20 @@ def test_an_unknown_splitter_can_be_named(folder_with, ptree, refused, tmp_path)
     assert "--config tokenizer.ggml.pre=NAME" in refused("gguf-differs", file, *command)
     ptree(*command, "--config", "tokenizer.ggml.pre=qwen2")
     assert llamacpp.tokenize(file, HARD_TEXT) == tokenizer.encode(HARD_TEXT).ids
+
+
+@pytest.mark.parametrize("name", ["tekken", "gpt-4o"])
+def test_a_splitter_that_llama_cpp_only_nears_must_be_accepted(
+    name, folder_with, ptree, refused, tmp_path
+):
+    is_tekken, file = name == "tekken", tmp_path / "m.gguf"
+    splitter = split_by(samples.TEKKEN if is_tekken else samples.GPT4O)
+    command = "convert", folder_with(tokenizer := byte_level(splitter, whole_words=is_tekken)), file
+    assert f"--config tokenizer.ggml.pre={name}" in refused("gguf-differs", file, *command)
+    ptree(*command, "--config", f"tokenizer.ggml.pre={name}")
+    plain = HARD_TEXT.encode("ascii", "ignore").decode()
+    assert llamacpp.tokenize(file, plain) == tokenizer.encode(plain).ids
+    assert llamacpp.tokenize(file, HARD_TEXT) != tokenizer.encode(HARD_TEXT).ids
 
 
 def with_token(tokenizer, **flags):
