@@ -25,7 +25,10 @@ _HINT = "Name the model that the file was made from with `config_from`."
 
 
 def from_gguf(contents: Contents) -> Contents:
-    """For weights that were in a GGUF file once, and have just been given a config."""
+    """For weights that were in a GGUF file once, and now go with a config."""
+    had_config = "general.architecture" in (contents.original or contents).metadata
+    if had_config and "gguf" not in contents.layout:
+        return contents
     family, arrays = contents.metadata["general.architecture"], by_name(contents.tree)
     config = read_config(contents) or {}
     known = ARCHITECTURES.get(str(config.get("model_type")))
