@@ -14,7 +14,8 @@ from typing import Any
 
 from ptreecli.arrays.const import Const
 from ptreecli.arrays.dtypes import element_type
-from ptreecli.editing.arithmetic import dequantize as quantized, methods
+from ptreecli.editing import quantized
+from ptreecli.editing.arithmetic import methods
 from ptreecli.editing.assign import Set, Typed
 from ptreecli.editing.casting import Cast
 from ptreecli.editing.edit import Edit
@@ -30,6 +31,7 @@ from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import update_ties
 from ptreecli.models import tuned
+from ptreecli.quantization.settings import Settings
 from ptreecli.tree.branches import open_node
 from ptreecli.tree.nodes import Names
 from ptreecli.tree.patterns import Pattern, PatternLike
@@ -184,9 +186,16 @@ def fold_lora(
 def dequantize(
     tree: Any, dtype: Any = "float32", *, quantization_config: Mapping[str, Any] | None = None
 ) -> Any:
-    """Turn FP8, int8, MXFP4 and GGUF weights into `dtype`, and drop their scales."""
-    configs = [quantization_config] if quantization_config else []
-    return _on_leaves(lambda lazy: quantized.dequantize(lazy, element_type(dtype), configs), tree)
+    """Turn quantised weights into `dtype`, and drop their scales. `quantization_config` is that of
+    the model's config, which GPTQ, AWQ and MLX need."""
+    settings = Settings([quantization_config] if quantization_config else [])
+
+    def plain(lazy: Any) -> Any:
+        layers = quantized.layers_of(arrays := arrays_of(lazy), settings)
+        quantized.check_understood(arrays, layers, settings)
+        return quantized.dequantize(lazy, layers, settings, element_type(dtype))
+
+    return _on_leaves(plain, tree)
 
 
 def apply_recipe(tree: Any, file: str | os.PathLike[str], *, reverse: bool = False) -> Any:
@@ -206,7 +215,7 @@ def _each_parsed(patterns: Sequence[PatternLike]) -> list[Pattern]:
 
 
 def _apply(tree: Any, edit: Edit) -> Any:
-    return _finished(tree, across_dots(edit.apply, tree))
+    return _finished(tree, across_dots(edit.apply, tree), is_part=isinstance(edit, Select))
 
 
 def _on_leaves(edit: Callable[..., Any], *trees: Any) -> Any:
@@ -231,8 +240,10 @@ def _on_leaves(edit: Callable[..., Any], *trees: Any) -> Any:
     return edited if is_lazy else _with_dicts(edited)
 
 
-def _finished(before: Any, after: Any) -> Any:
-    return update_ties(before, after) if arrays_of(before) else _with_dicts(after)
+def _finished(before: Any, after: Any, *, is_part: bool = False) -> Any:
+    if arrays := arrays_of(before):
+        return update_ties(before, quantized.together(arrays, after, is_part=is_part))
+    return _with_dicts(after)
 
 
 def _with_dicts(node: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ptreecli.arrays.windows import Shape
 from ptreecli.editing import arrays as views
-from ptreecli.editing.arithmetic.roles import quantized
+from ptreecli.editing.quantized import meaningless
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
@@ -168,7 +168,7 @@ class Parameters:
         experts: dict[int | None, list[Tensor]] = {}
         for tensor in self.tensors(name):
             if as_float and not self._slots[tensor.stored].leaf.element.is_weight:
-                raise quantized(self.path(tensor.stored))
+                raise meaningless(self.path(tensor.stored))
             experts.setdefault(tensor.expert, []).append(tensor)
         for expert, tensors in experts.items():
             first, slots = tensors[0], [self._slots[each.stored] for each in tensors]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.casting import cast_into
 from ptreecli.arrays.deferred import Array, np
-from ptreecli.arrays.dtypes import BY_TAG, ElementType
+from ptreecli.arrays.dtypes import BY_TAG, ElementType, element_type
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.errors import UsageError
 from ptreecli.lazy.elementwise import Loss, slab_limit
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
+from ptreecli.quantization import grid
 from ptreecli.quantization.scheme import Parts, Scheme
 
 _BYTES_PER_VALUE = 16  # A band is held in a few forms at once.
@@ -34,11 +35,6 @@ class Quantized(ArrayLeaf):
         super().__init__(element, shape)
         self.scheme, self.parts, self.label = scheme, dict(parts), label
         self.inputs = tuple(parts.values())
-
-    @property
-    def encoding(self) -> str:
-        """For example `int4[4096, 1024]`."""
-        return f"{self.scheme.name}{list(self.shape)}"
 
     @property
     def overhead(self) -> int:
@@ -174,3 +170,29 @@ def _band_bytes(scheme: Scheme, shape: Shape) -> int:
 
 def _ends(part: Window, whole: Window) -> bool:
     return all(a[1] == b[1] for a, b in zip(part, whole, strict=True))
+
+
+class Overall(ArrayLeaf):
+    """A part that follows from the largest magnitude in `weights`, which takes a pass over them."""
+
+    is_byproduct = True
+
+    def __init__(self, scheme: Scheme, name: str, weights: Sequence[ArrayLeaf]) -> None:
+        super().__init__(element_type(scheme.overall(np.ones(1, np.float32))[name].dtype), (1,))
+        self._scheme, self._name, self.inputs, self._fixed = scheme, name, tuple(weights), True
+
+    def pins(self, window: Window, block: int) -> Iterable[Hashable]:
+        return [self]
+
+    def fingerprint(self) -> object:
+        return repr(self._scheme), self._name
+
+    def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
+        if self not in scratch.kept:
+            most = np.zeros(1, np.float32)
+            for weight in self.inputs:
+                for _, block in weight.blocks(windows.whole(weight.shape), scratch):
+                    cast_into(block.reshape(-1), values := np.empty(block.size, np.float32))
+                    most = np.fmax(most, grid.largest(values, block.size))
+            scratch.kept[self] = self._scheme.overall(most)[self._name]
+        out[...] = scratch.kept[self]

@@ -11,6 +11,7 @@ from ptreecli.arrays.casting import widened
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import BY_TAG, ElementType
 from ptreecli.arrays.windows import Shape, Window
+from ptreecli.errors import DamageError
 from ptreecli.quantization import grid
 from ptreecli.quantization.scheme import Layout, Parts, Scheme
 
@@ -39,12 +40,15 @@ class Scaled(Scheme):
     def rows(self) -> int:
         return self.cell[0] or 1
 
+    @property
+    def is_written(self) -> bool:
+        return self.code in grid.ROUNDED and (self.scale.kind == "float" or self.scale == U8)
+
     def layout(self, shape: Shape) -> Layout:
         scale = {"scale": (self.scale, self._cells(shape))} if self.cell[0] else {}
         return {"codes": (self.code, shape), **scale}
 
     def overall(self, largest: Array) -> Parts:
-        """The parts that follow from the largest magnitude in the whole weight."""
         return {} if self.cell[0] else {"scale": self._scale_for(largest)}
 
     def encode(self, values: Array, given: Parts) -> Parts:
@@ -107,7 +111,7 @@ class Packed(Scaled):
 
     @property
     def rows(self) -> int:
-        return 32 // self.code.bits if self.has_zero else 1
+        return rows_in_step(self.code.bits) if self.has_zero else 1
 
     def layout(self, shape: Shape) -> Layout:
         (*outer, rows, groups), each = self._cells(shape), 32 // self.code.bits
@@ -132,8 +136,8 @@ class Packed(Scaled):
         shape, bits = windows.extents(band), self.code.bits
         zeros = fields_down(parts["zero"], bits, shape[-2]) if self.has_zero else None
         table = grid.counting(bits, 0 if self.has_zero else -(2 ** (bits - 1)))
-        scales = self._factors(parts["scale"], shape)
-        return grid.scaled(parts["codes"], table, shape[-1], self._group(shape), scales, zeros)
+        groups = in_order(parts.get("order"), self._group(shape), parts["scale"], zeros)
+        return grid.scaled(parts["codes"], table, shape[-1], *groups)
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,18 @@ class Nvfp4(Mxfp4):
         scales = widened(parts["scale"].view(FP8.numpy), np.float32)
         overall = np.asarray(parts.get("overall", 1), np.float32)
         return scales / overall if self.divides else scales * overall
+
+
+def in_order(
+    order: Array | None, group: int, scales: Array, zeros: Array | None
+) -> tuple[int, Array, Array | None]:
+    """The last arguments of `grid.scaled`, where `order` may name the group of each column."""
+    if order is None or order.max() < 0 or (order == np.arange(len(order)) // group).all():
+        return group, scales, zeros
+    if order.min() < 0 or order.max() >= scales.shape[-1]:
+        raise DamageError("its g_idx names a group that has no scale")
+    wide = widened(scales, np.float32).take(order, -1)
+    return 1, wide, None if zeros is None else zeros.astype(np.float32).take(order, -1)
 
 
 def fields_down(words: Array, bits: int, rows: int) -> Array:

@@ -34,6 +34,10 @@ class Scheme(ABC):
         """The parts that `encode` makes of a weight of this shape, the codes first."""
         raise NotImplementedError(f"{self.name} is only read")
 
+    def overall(self, largest: Array) -> Parts:
+        """The parts that follow from the largest magnitude in the whole weight."""
+        return {}
+
     def encode(self, values: Array, given: Parts) -> Parts:
         """The parts of a band of finite float32 values, which must stay as they are. `given` has
         the parts that were worked out beforehand, such as a scale for the whole weight."""

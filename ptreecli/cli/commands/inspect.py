@@ -13,6 +13,7 @@ from ptreecli.cli.render.stats import print_statistics
 from ptreecli.ops.inspect import inspect as operation
 from ptreecli.ops.open import Selection
 from ptreecli.ops.resources import Resources
+from ptreecli.tree.stored import map_leaves
 
 
 @click.command(cls=Command)
@@ -53,6 +54,10 @@ def inspect(
         raise click.UsageError("--stats lists every array, so --walk and --depth do not apply.")
     inspection = operation.inspect(source, selection, resources, digest=digest, stats=stats)
     checkpoint = inspection.checkpoint
+    if (noted := inspection.encodings) and not as_json:
+        checkpoint.tree = map_leaves(
+            checkpoint.tree, lambda at, x: x.annotated(encoding=noted[at]) if at in noted else x
+        )
     if as_json:
         terminal.print_json(inspection.to_json())
     elif stats:

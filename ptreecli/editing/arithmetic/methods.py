@@ -7,14 +7,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ptreecli.arrays.bits import bytes_of
 from ptreecli.arrays.deferred import np
 from ptreecli.editing.arithmetic import formulas, scaling
-from ptreecli.editing.arithmetic.roles import is_counter, lora_factors, refuse_quantized
+from ptreecli.editing.arithmetic.roles import is_counter, is_random_key, lora_factors
+from ptreecli.editing.quantized import check_plain, is_matrix
 from ptreecli.errors import RefusalError, UsageError
 from ptreecli.lazy.derived import StatisticArray
 from ptreecli.lazy.elementwise import Formula
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
 from ptreecli.lazy.memory import as_leaf
+from ptreecli.lazy.scratch import Scratch
+from ptreecli.refusals import refuse
 from ptreecli.tree.align import align
 from ptreecli.tree.merge import Conflict, conflict_error
 from ptreecli.tree.nodes import Names, describe, unnoted
@@ -130,7 +134,7 @@ def combine(
     `method_at`, each array has values of its own."""
     has_base = method.has_base
     for each in inputs:
-        refuse_quantized(each.tree, each.name)
+        check_plain(each.tree, each.name)
     # Flat names carry no container kinds, so any other input has the better frame.
     frame = max(inputs if has_base else inputs[::-1], key=lambda i: not isinstance(i.tree, Names))
     columns = _aligned(frame, inputs, "average" if method.name == "average" else "merge")
@@ -142,6 +146,7 @@ def combine(
         if all(map(_is_weight, leaves)) and not is_counter(path, leaves[0]):
             computed.append(path)
             return merged_array(method_at(path) if method_at else method, path, leaves)
+        _check_equal(path, leaves)
         copied.append(path)
         return leaves[0 if has_base else -1]
 
@@ -154,6 +159,24 @@ def combine(
         hint = "Give PEFT's folders of the adapters, or fold each into its base with `lora` first."
         raise RefusalError(message, code="lora-factors", path=factors[0], hint=hint)
     return Combined(tree, method, computed, copied)
+
+
+def _check_equal(path: Path, leaves: Sequence[Any]) -> None:
+    """A matrix that is only copied may hold weights in a packing that ptree does not know. Only a
+    walk calls a matrix of floats fixed, and it means that."""
+    first = leaves[0]
+    if not (isinstance(first, ArrayLeaf) and is_matrix(first)):
+        return
+    if first.element.is_weight or is_random_key(path, first):
+        return
+    with Scratch() as scratch:
+        for region in first.regions(scratch.block):
+            blocks = [bytes(bytes_of(leaf.block(region, scratch))) for leaf in leaves]
+            if blocks.count(blocks[0]) < len(blocks):
+                message = f"differs between the inputs, and {first.signature} cannot be merged"
+                hint = "If it is quantised, dequantise the inputs. Else leave it out with `drop`."
+                refuse("unmerged", message, hint=hint, path=path)
+                break
 
 
 def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> ArrayLeaf:

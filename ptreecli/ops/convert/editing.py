@@ -11,16 +11,17 @@ from ptreecli.editing.casting import Cast, parse_cast
 from ptreecli.editing.contents import edited
 from ptreecli.editing.like import conform
 from ptreecli.editing.naming import Rename
+from ptreecli.editing.quantized import together
 from ptreecli.editing.recipe import RecipeStep, naming, run
 from ptreecli.editing.recipe_file import read_recipe
 from ptreecli.editing.resizing import Pad, Slice
 from ptreecli.editing.tracing import Move, Placed
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
-from ptreecli.models.quantization import dequantized
+from ptreecli.models.quantization import dequantized, with_scales
 from ptreecli.models.refit import with_stated_dtype
 from ptreecli.ops.open import Where, open_checkpoint
 from ptreecli.tree.branches import lookup
@@ -64,16 +65,15 @@ class Edited(NamedTuple):
 
 def prepared(inputs: Sequence[Checkpoint], edits: Edits) -> list[Contents]:
     """The contents of each, after the edits that come before a merge."""
+    given = [with_scales(each.contents) for each in inputs]
     if not edits.dequantize:
-        return [each.contents for each in inputs]
+        return given
     with naming("`cast`"):
         bare = [element for pattern, element in map(parse_cast, edits.cast) if pattern is None]
     plain = []
-    for each in inputs:
+    for each, contents in zip(inputs, given, strict=True):
         with naming(str(each.location)):
-            plain.append(dequantized(each.contents, bare[-1] if bare else None))
-    if all(new.tree is old.tree for new, old in zip(plain, inputs, strict=True)):
-        warn("`dequantize` found nothing quantised")
+            plain.append(dequantized(contents, bare[-1] if bare else None))
     return plain
 
 
@@ -87,7 +87,7 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
             continue
         done = run(tree, [_within_item(step, contents.with_tree(tree))])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
-    result, moves = edited(contents, tree)
+    result, moves = edited(contents, together(contents.arrays, tree))
     if any(not isinstance(x, ArrayLeaf) and has_dtype(x) for _, x in result.leaves):
         tree = map_leaves(result.tree, lambda _, x: as_leaf(x) if has_dtype(x) else x)
         result = result.with_tree(tree)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ptreecli.errors import PtreeError
+from ptreecli.editing.quantized import check_plain
+from ptreecli.errors import PtreeError, UsageError
 from ptreecli.findings import LeftOut
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents, named_in
@@ -56,7 +57,11 @@ def _with_folder(adapter: Checkpoint) -> Checkpoint:
 
 
 def fold_adapters(contents: Contents, adapters: Sequence[Scaled]) -> Folded:
-    folded = fold(contents, adapters)
+    try:
+        folded = fold(contents, adapters)
+    except UsageError:
+        check_plain(contents.tree)  # Packed weights have other names and shapes.
+        raise
     contents, lost = folded.contents, list[LeftOut]()
     for own in (each.contents for each, _ in adapters):
         # Its steps, logs and card are no loss to the model, but further weights may be.

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptreecli.editing.arithmetic.roles import scales_of
 from ptreecli.editing.datasets import without_repeated_coordinates
 from ptreecli.errors import MergeError, warn
 from ptreecli.formats.contents import Contents
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.models.quantization import check_joined
 from ptreecli.tree.merge import Change, merge_with_report
 from ptreecli.tree.nodes import describe, unnoted
-from ptreecli.tree.paths import listing
 from ptreecli.tree.values import same_type, shape_of
 
 
@@ -58,23 +57,6 @@ def union(inputs: Sequence[Contents], *, overwrite: bool) -> Union:
     if overwrite and all(change.change == "added" for change in changes):
         message = "`overwrite` replaced nothing: the inputs have no path in common"
         warn(message)
-    for given in inputs if overwrite else ():
-        _warn_of_stale_scales(given, tree)
+    if len(inputs) > 1:
+        check_joined(inputs, tree)
     return Union(tree, changes)
-
-
-def _warn_of_stale_scales(given: Contents, merged: Any) -> None:
-    arrays = arrays_of(given.tree)
-    if not (scales := scales_of(arrays)):
-        return
-    own, now = dict(arrays), dict(arrays_of(merged))
-    stale = [
-        weight
-        for scale, weight in scales.items()
-        if now.get(scale) is own[scale] and now.get(weight) is not own[weight]
-    ]
-    if stale:
-        warn(
-            f"the scales of {listing([*dict.fromkeys(stale)], 3)} in {given.sources[0]} stay, "
-            "but beside another input's weights. Add `dequantize=True` to merge plain ones"
-        )

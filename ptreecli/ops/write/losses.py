@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.ops.unread import unread_objects
+from ptreecli.refusals import refuse
 from ptreecli.tree import surgery
 from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import listing
@@ -42,11 +43,12 @@ def _is_sharded(leaf: ArrayLeaf) -> bool:
     return bool(leaf.facts.orbax_sharding or leaf.facts.sharding)
 
 
-def warn_of_encodings(contents: Contents) -> None:
+def check_encodings(contents: Contents) -> None:
     """Other programs take quantised data for the weights that it stands for."""
-    if encoded := {path: x.facts.encoding for path, x in contents.arrays if x.facts.encoding}:
-        message = (
-            f"the stored numbers of {listing(encoded, 3)} are written as plain arrays, which "
-            f"loaders will not take for {next(iter(encoded.values()))} and the like"
-        )
-        warn(f"{message}: see `dequantize`")
+    for path, leaf in contents.arrays:
+        if leaf.facts.encoding:
+            message = (
+                f"is {leaf.facts.encoding}, which loaders of this format would take for weights"
+            )
+            hint = "Add `dequantize=True`, or write zarr, which keeps it marked."
+            refuse("quantized", message, hint=hint, path=path)

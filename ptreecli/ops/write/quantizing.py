@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
-from ptreecli.ops.open import Where
+from ptreecli.formats.folder.names import SAFETENSORS
+from ptreecli.ops.open import Selection, Where, open_all
 
 
 def quantized_folder(
     contents: Contents, suffix: str | None, scheme: str | None, like: Where | None
 ) -> Contents:
-    raise UsageError("only GGUF output can be quantised")
+    from ptreecli.models.quantize import quantized, quantized_like
+
+    if scheme is not None and like is not None:
+        raise UsageError("`quantize` and `quantize_like` cannot be used together")
+    if suffix != SAFETENSORS:
+        hint = "Write a model folder, with `format` safetensors and a name that has no suffix."
+        raise UsageError("this output has no config that could declare a quantisation", hint=hint)
+    if like is None:
+        return quantized(contents, scheme or "")
+    (release,) = open_all([like], Selection(), with_companions=True)
+    return quantized_like(contents, release.contents)

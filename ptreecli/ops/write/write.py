@@ -16,13 +16,14 @@ from ptreecli.formats.folder.config import CONFIG
 from ptreecli.formats.folder.layout import naming_its_weights
 from ptreecli.formats.orbax import run_metadata
 from ptreecli.formats.writer import WriteOptions
+from ptreecli.models.quantization import refit_quantization
 from ptreecli.models.refit import refit, without_broken_state
 from ptreecli.ops.open import Where
 from ptreecli.ops.place.rules import parse_mesh, resharded
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.write.check import check
 from ptreecli.ops.write.job import Job, run_job
-from ptreecli.ops.write.losses import lost_shardings, warn_of_encodings, without_unread
+from ptreecli.ops.write.losses import check_encodings, lost_shardings, without_unread
 from ptreecli.ops.write.model_folder import (
     in_place_of,
     model_at,
@@ -127,8 +128,10 @@ def write(contents: Contents, path: Where, output: Output) -> Written:
     if output.link and not done.estimate.linked:
         remarks.append("`link` had no effect: it reuses only local chunk files that ptree wrote")
     amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
-    noted = done.left_out, remarks, done.cost() if output.quantizes else None
-    return Written(str(job.target), format, *amounts, done.estimate, output.dry_run, *noted)
+    cost, dry_run = done.cost() if output.quantizes else None, output.dry_run
+    return Written(
+        str(job.target), format, *amounts, done.estimate, dry_run, done.left_out, remarks, cost
+    )
 
 
 def checked_job(contents: Contents, path: Where, output: Output) -> Job:
@@ -168,17 +171,17 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
             from ptreecli.models.gguf.back import from_gguf
 
             contents = from_gguf(contents)
-        contents = refit(contents, output.config)
+        contents = refit(refit_quantization(contents), output.config)
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)
+    if not writer.holds_everything and format.name != "gguf":
+        check_encodings(contents)
+    check(contents, writer, has_config=bool(suffix or writer.holds_everything))
     if output.quantizes and format.name != "gguf":
         contents = quantized_folder(contents, suffix, output.quantize, output.quantize_like)
     if suffix:
         contents = naming_its_weights(contents, suffix, output.max_shard_size)
-    if not writer.holds_everything and format.name != "gguf":
-        warn_of_encodings(contents)
-    check(contents, writer, has_config=bool(suffix or writer.holds_everything))
     contents = run_metadata.placed(contents, target) if format.name == "orbax" else contents
     replaces = replaced_in(old, contents) if old else {}
     modes = output.force, output.dry_run, output.resume, output.in_place

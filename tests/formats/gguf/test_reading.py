@@ -156,7 +156,7 @@ def test_no_size_is_taken_on_trust(tmp_path, content, error, words):
 )
 def test_edited_blocks_are_still_not_taken_for_weights(ptree, tmp_path, edit):
     file = write_gguf(tmp_path / "m.gguf")
-    assert "Q8_0" in ptree("convert", file, tmp_path / "m.safetensors", edit).err
+    assert "Q8_0" in ptree("convert", file, tmp_path / "m.safetensors", edit, status=2).err
     ptree("convert", file, tmp_path / "m.zarr", edit)
     again = ptree("convert", tmp_path / "m.zarr", tmp_path / "x.zarr", "--dequantize", status=2)
     assert "cannot dequantise Q8_0" in again.err

@@ -263,10 +263,11 @@ def test_what_cannot_be_is_refused(ptree, tmp_path, name, options, words):
     assert words in ptree("convert", TORCH / "dcp", tmp_path / name, *options, status=2).err
 
 
-@pytest.mark.parametrize(("name", "warns"), [("x.pt", 1), ("x.safetensors", 1), ("x.zarr", 0)])
-def test_quantised_integers_are_not_passed_off_as_weights(ptree, tmp_path, name, warns):
-    done = ptree("convert", FIXTURES / "field/torchao_subclass/int8.pt", tmp_path / name)
-    assert done.err.count("Int8Tensor") == warns
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+def test_quantised_integers_are_not_passed_off_as_weights(ptree, refused, tmp_path, name):
+    source, out = FIXTURES / "field/torchao_subclass/int8.pt", tmp_path / name
+    assert "Int8Tensor" in refused("quantized", out, "convert", source, out)
+    assert not ptree("convert", source, tmp_path / "x.zarr").err
 
 
 def test_an_orbax_steps_json_item_is_named_as_left_out(ptree, tmp_path):
