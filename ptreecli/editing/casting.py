@@ -36,6 +36,7 @@ class Cast(Edit):
 
     rules: Sequence[CastRule]
     before: ElementType | None = None
+    kept: frozenset[Path] = frozenset()  # What the model itself holds in a wider type.
 
     def apply(self, tree: Any) -> Any:
         for pattern, _ in self.rules:
@@ -63,7 +64,7 @@ class Cast(Edit):
         return [path for path, leaf in others if not self._target(path, leaf, path in exempt)]
 
     def _target(self, path: Path, array: Any, is_exempt: bool) -> ElementType | None:
-        is_weight = not (is_exempt or is_fixed(array))
+        is_weight = not (is_exempt or path in self.kept or is_fixed(array))
         for pattern, element in reversed(self.rules):
             if is_weight if pattern is None else pattern.covers(path):
                 return element

@@ -10,16 +10,25 @@ from ptreecli.errors import DamageError, FormatError
 from ptreecli.findings import Finding
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
-from ptreecli.formats.folder.layout import models_in
-from ptreecli.models.consistency import by_name, contradictions
+from ptreecli.formats.folder.layout import Model, models_in
+from ptreecli.formats.folder.names import MODEL, split_variant
+from ptreecli.models.consistency import by_name, contradictions, is_foreign
 
 
-def findings(contents: Contents) -> Iterator[Finding]:
-    """Each names its file by its key in the folder."""
-    for model in models_in(contents):
+def is_for_transformers(model: Model) -> bool:
+    """Other weights beside a config, such as `consolidated`, are for another loader."""
+    return split_variant(model.name)[0] == MODEL
+
+
+def findings(contents: Contents, is_folder: bool = True) -> Iterator[Finding]:
+    """Each names its file by its key in the folder. Outside a model folder, a config may lie beside
+    weights of quite other names, until they are converted back."""
+    for model in filter(is_for_transformers, models_in(contents)):
         key, config = model.key(CONFIG), None
         with suppress(DamageError, FormatError):  # That is reported with the other files.
             config = read_config(contents, key)
-        for message in contradictions(config, by_name(model.tree)) if config else ():
-            hint = "Loaders fill in random weights, or fail. Correct it with `config`."
-            yield Finding("warning", "stale-config", message, key, hint=hint)
+        arrays = by_name(model.tree) if config else {}
+        if config and (is_folder or not is_foreign(config, arrays)):
+            for message in contradictions(config, arrays):
+                hint = "Loaders fill in random weights, or fail. Correct it with `config`."
+                yield Finding("warning", "stale-config", message, key, hint=hint)

@@ -4,61 +4,150 @@ way, as with an embedding that has grown before its head, no config would be tru
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ptreecli.errors import DamageError, warn
+from ptreecli.errors import DamageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder import beside
 from ptreecli.formats.folder.config import (
     ADAPTER_CONFIG,
     CONFIG,
+    MODULES,
+    PIPELINE_INDEXES,
+    Config,
     model_files,
     read_config,
     with_config,
 )
 from ptreecli.formats.folder.layout import Model, models_in
 from ptreecli.formats.folder.names import ADAPTER, split_variant
-from ptreecli.models.consistency import by_name
-from ptreecli.models.follow import ConfigFollower, follow_dtype
+from ptreecli.models.changes import unexplained
+from ptreecli.models.check import findings, is_for_transformers
+from ptreecli.models.consistency import by_name, is_foreign
+from ptreecli.models.follow import ConfigFollower, follow_dtype, kept_wide
+from ptreecli.models.keys import Keys
+from ptreecli.models.layers import Doubt
 from ptreecli.models.settings import apply_setting
+from ptreecli.models.tokenizer import Tokenizer
+from ptreecli.refusals import refuse
+from ptreecli.tree.paths import Path
+
+_OF_A_LOADER = ("model_type", "_class_name", "peft_type", "architecture")
+_UNLISTED = (None, [None, None])
+_HINT = (
+    "Edit the other weights to match, or say what has changed with `config`. "
+    "To take a part without its config, use `select`."
+)
 
 
-def refit(contents: Contents, settings: Sequence[str]) -> Contents:
-    """`settings` are the user's edits of the config, which have the last word."""
+def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True) -> Contents:
+    """`settings` are the user's edits of the config, which have the last word.
+
+    A config that would not fit is refused in a model folder. From a part that was taken on purpose,
+    and from an output that no loader reads as a model, it is left out."""
     if not (model_files(contents) or settings):
         return contents
     original = contents.original or contents
     before = {_config_of(model): model.tree for model in models_in(original) if model.tree}
     followers, models = {}, {_config_of(model): model for model in models_in(contents)}
     for key, model in models.items():
-        if before.get(key) is model.tree:
-            continue
-        try:
-            config = read_config(contents, key)
-        except DamageError as error:
-            warn(f"{error.summary}, so it cannot follow the edits")
-            continue
-        if config is not None:
-            described = by_name(before[key]) if key in before else None
-            followers[key] = ConfigFollower(config, described, by_name(model.tree))
-            followers[key].follow()
-            contents = with_config(contents, config, key)
-    followed = contents = contents.replace(original=original)
+        if (settings or before.get(key) is not model.tree) and (config := _read(contents, key)):
+            old, new = by_name(before.get(key, {})), by_name(model.tree)
+            if is_folder or not old or old.keys() & new.keys() or contents.is_part:
+                followers[key] = ConfigFollower(config, {} if is_foreign(config, old) else old, new)
+                followers[key].follow()
+                contents = with_config(contents, config, key)
+    contents = contents.replace(original=original)
     for text in settings:
         contents = apply_setting(contents, text)
-    for key, follower in followers.items():
-        is_set = contents.files[key] is not followed.files[key]
-        if doubts := list(follower.doubts(read_config(contents, key) or {}, was_edited=is_set)):
-            warn(f"{key} may be stale: {'; '.join(doubts)}. Edit it with `config`")
-    if lost := sorted({posixpath.dirname(key) for key in before.keys() - models.keys()} - {""}):
-        warn(f"the output has no weights for {', '.join(lost)}, and will not load as a whole")
+    doubts = [
+        (key, doubt)
+        for key, follower in followers.items()
+        for doubt in _doubts(contents, models[key], follower, settings, is_folder)
+    ]
+    lost = sorted({posixpath.dirname(key) for key in before.keys() - models.keys()} - {""})
+    lost = lost if any(model.folder for model in models.values()) else []
+    doubts += _lost_components(contents, lost)
+    if not settings and (contents.is_part or not is_folder):
+        faults = {*findings(contents, is_folder)} if followers else set()
+        faults -= {*findings(original, is_folder)} if faults else set()
+        stale = {key for key, _ in doubts} | {str(finding.file) for finding in faults}
+        stale |= {key for key in contents.files if key.partition("/")[0] in lost}
+        return contents.without_files(stale, "it does not describe these weights")
+    for key, doubt in doubts:
+        refuse("stale-config", doubt.message, hint=doubt.hint or _HINT, file=key)
     return contents
+
+
+def _read(contents: Contents, key: str) -> Config | None:
+    try:
+        return read_config(contents, key)
+    except DamageError as error:
+        hint = "Mend it, or take another with `config_from`."
+        refuse("stale-config", f"{error.message}, so it cannot follow", hint=hint, file=key)
+        return None
+
+
+def _doubts(
+    contents: Contents,
+    model: Model,
+    follower: ConfigFollower,
+    settings: Sequence[str],
+    is_folder: bool,
+) -> Iterator[Doubt]:
+    key, after = _config_of(model), by_name(model.tree)
+    config, before = read_config(contents, key) or {}, follower.expected
+    stated = {text.partition("=")[0].strip().removeprefix(f"{model.folder}.") for text in settings}
+    yield from (doubt for doubt in follower.doubts if stated.isdisjoint(doubt.keys))
+    if is_folder and is_for_transformers(model) and is_foreign(config, after):
+        name = f"the loader of {config['model_type']}"
+        hint = "Give them its names with `rename`, `subtree` or a `recipe`."
+        yield Doubt(f"{name} reads none of these names, such as {min(after)}", hint=hint)
+    elif before and config.keys() & _OF_A_LOADER:
+        old = _read(contents.original or contents, key) or config
+        yield from map(Doubt, unexplained(old, config, before, after))
+        yield from _lost_tokens(contents, model, Keys(old), Keys(config))
+
+
+def _lost_tokens(contents: Contents, model: Model, old: Keys, new: Keys) -> Iterator[Doubt]:
+    """Rows may go only where they were padding."""
+    for path in ("text_config.vocab_size", "vocab_size"):
+        was, now = old.stated(path), new.stated(path)
+        if type(was) is type(now) is int and now < was:
+            ids = Tokenizer(contents, model.folder).ids
+            if lost := [token for token, id in ids.items() if now <= id < was]:
+                message = f"vocab_size would be {now}, but the tokenizer has the id {ids[lost[0]]}"
+                yield Doubt(message, hint="Keep those rows, or take another with `config_from`.")
+            return
+
+
+def _lost_components(contents: Contents, lost: list[str]) -> Iterator[tuple[str, Doubt]]:
+    for key in sorted(contents.files.keys() & {*PIPELINE_INDEXES, MODULES}) if lost else ():
+        index = {} if key == MODULES else read_config(contents, key) or {}
+        for name in (name for name in lost if key == MODULES or index.get(name) not in _UNLISTED):
+            hint = f"If it can do without, add `config` '{name}=[null, null]'. Else use `select`."
+            yield key, Doubt(f"it lists {name}, which has no weights now", hint=hint)
+
+
+def wide_paths(contents: Contents, dtype: str) -> frozenset[Path]:
+    """The arrays that a cast of the whole model to `dtype` leaves as they are."""
+    found = set()
+    for model in models_in(contents) if contents.files else ():
+        if config := _read(contents, model.key(CONFIG)):
+            arrays = by_name(model.tree)
+            names = kept_wide(config, arrays, dtype)
+            found |= {f"{model.folder}.{name}" if model.folder else name for name in names}
+    return (
+        frozenset(path for path, _ in contents.arrays if str(path) in found)
+        if found
+        else frozenset()
+    )
 
 
 def with_stated_dtype(contents: Contents) -> Contents:
     """After a cast the configs name the weights' dtype, even if the weights had it already."""
     for model in models_in(contents):
-        if config := read_config(contents, key := model.key(CONFIG)):
+        if config := _read(contents, key := model.key(CONFIG)):
             follow_dtype(config, by_name(model.tree))
             contents = with_config(contents, config, key)
     return contents

@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from ptreecli.arrays.dtypes import element_type
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIGS, DTYPE_KEYS, Config, read_config, with_config
+from ptreecli.models.keys import Keys
+from ptreecli.refusals import refuse
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _KINDS = {bool: "true or false", int: "a number", float: "a number"}
@@ -26,7 +28,7 @@ def apply_setting(contents: Contents, text: str) -> Contents:
     config = section = read_config(contents, file) or {}
     for parent in parents:
         if section.get(parent) is None:
-            _note_new(section, parent, file)
+            _check_new(section, parent, file)
             section[parent] = {}
         if not isinstance(section := section[parent], dict):
             raise UsageError(f"`config` {text}: {parent} holds no keys", file=file)
@@ -37,7 +39,7 @@ def apply_setting(contents: Contents, text: str) -> Contents:
         if not value:
             del section[each]
             continue
-        _note_new(section, each, file)
+        _check_new(section, each, file)
         section[each] = _parsed(value, each, section.get(each), file)
     return with_config(contents, config, file)
 
@@ -69,9 +71,10 @@ def _parsed(text: str, key: str, old: Any, file: str) -> Any:
     return value
 
 
-def _note_new(section: Config, key: str, file: str) -> None:
+def _check_new(section: Config, key: str, file: str) -> None:
     """Loaders ignore a key that they do not know, so a typo would pass in silence."""
-    near = [] if key in section else difflib.get_close_matches(key, section, 1, 0.85)
-    if near:
-        message = f"{file} had no {key}, which is added. Did you mean {near[0]}?"
-        warn(message)
+    known = section.keys() | Keys(section).defaults
+    near = [] if key in known else difflib.get_close_matches(key, known, 1, 0.9)
+    if near and not {key[3:], near[0][3:]} <= {"_token_id"}:
+        message = f"it has no {key}, and loaders would pass that over"
+        refuse("stale-config", message, hint=f"Did you mean {near[0]}?", file=file)

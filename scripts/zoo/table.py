@@ -2,48 +2,136 @@
 
 import argparse
 import collections
+import contextlib
+import heapq
 import json
 import re
-import sys
+import tempfile
 import time
 from pathlib import Path
 
 import torch
 import transformers
 
-from zoo import tensors, tiny
+from ptreecli.models.architectures import TIE, under
+from zoo import layers, sizes, tensors, tiny
 
 TABLE = Path(__file__).parents[2] / "ptreecli/models/architectures.jsonl"
-SIZES = tiny.Sizes(depth=8)
+SIZES = tiny.Sizes(depth=7)
+INERT = re.compile(
+    r"drop|initializer_|init_std|^_|^output_(attentions|hidden_states)$|^use_cache$|^return_dict$"
+    r"|^(transformers_version|architectures|dtype|id2label|label2id|problem_type|model_type)$"
+    r"|^chunk_size_feed_forward$"
+)
 
 
 def _with_tie(config, is_tied):
-    inner = {
-        k: _with_tie(v, is_tied)
-        for k, v in config.items()
-        if isinstance(v, dict) and "model_type" in v
-    }
-    return config | inner | {"tie_word_embeddings": is_tied}
+    return tiny.changed(
+        config, {at + TIE: is_tied for at, each in tiny.sections(config) if "model_type" in each}
+    )
 
 
-def observe_class(cls, config):
-    try:
-        model = tiny.skeleton(cls, _with_tie(config, True), torch.bfloat16)
-    except Exception:
-        model = tiny.skeleton(cls, config, torch.bfloat16)
-    words, entries = tensors.words(model, SIZES), collections.defaultdict(list)
-    for name, source in tensors.ties(model).items():
-        if name in words:
-            words[name].append(f"tie={source}")
-    for stored, loaded, layout in tensors.links(model):
-        entries[stored].append((loaded, words[loaded] + layout))
-    return model.base_model_prefix, tensors.templates(entries)
+def _entries(cls, configs, facts):
+    """Of all these configs. The first has the last word."""
+    entries, parts = {}, {}
+    for config in reversed(configs[:5]):
+        try:
+            try:
+                model = tiny.skeleton(cls, _with_tie(config, True), torch.bfloat16)
+            except Exception:
+                model = tiny.skeleton(cls, config, torch.bfloat16)
+            found = collections.defaultdict(list)
+            words = tensors.words(model, SIZES)
+            for name, source in tensors.ties(model).items():
+                words.get(name, []).append(f"tie={source}")
+            for stored, loaded, layout in tensors.links(model):
+                more = facts(loaded.removeprefix(f"{model.base_model_prefix}."), model, loaded)
+                found[stored].append((loaded, words[loaded] + more + layout))
+        except Exception:
+            if config is configs[0]:
+                raise
+            continue
+        entries |= found
+    for name, module in model.named_modules():
+        if isinstance(module, transformers.PreTrainedModel) and module.base_model is module:
+            for key in model.config.sub_configs:
+                if getattr(model.config, key, None) is module.config:
+                    parts.setdefault(key, name)
+    own = {"prefix": model.base_model_prefix} | ({"parts": parts} if parts else {})
+    return own, tensors.templates(entries)
 
 
-def _prefixed(entries, prefix):
+def _unties(cls, config, model):
+    """Whether a model that is not tied computes the same from the same values."""
+    if not (model and config.get("is_encoder_decoder")):
+        is_loose = not tensors.ties(tiny.skeleton(cls, _with_tie(config, False)))
+        return is_loose and not config.get("is_encoder_decoder")
+    tied, loose = (tiny.built(cls, _with_tie(config, each)) for each in (True, False))
+    loose.load_state_dict(tied.state_dict())
+    given = tiny.inputs(model)
+    is_same = tiny.are_close(tiny.logits(loose, given), tiny.logits(tied, given))
+    return is_same and not tensors.ties(loose)
+
+
+def _defaults(config, above=""):
+    known = tiny.configuration_auto.CONFIG_MAPPING
+    for key, value in config.items():
+        if tiny.is_section(key, value):
+            if value.get("model_type") not in known:
+                yield from _defaults(value, f"{above}{key}.")
+        elif not INERT.search(key) and len(json.dumps(value)) < 200:
+            yield above + key, value
+
+
+def observe(model_type):
+    classes = tiny.classes(model_type)
+    if not classes:
+        raise LookupError("no model class")
+    cls, model = classes[0], None
+    is_main = any(model_type in tiny.TASKS[task] for task in tiny.MAIN_TASKS)
+    is_main = is_main or bool(re.search("text(_model)?$|clip_vision|siglip_vision", model_type))
+    config = tiny.first_built(cls, tiny.candidates(model_type, SIZES))
+    with contextlib.suppress(Exception):
+        config, model = tiny.runnable(cls, tiny.candidates(model_type, SIZES) if is_main else ())
+    probe = sizes.Probe(cls, config)
+    groups = []
+    for group in layers.groups(probe, config) if is_main else ():
+        if group["stacks"] and all(group["stacks"] != other["stacks"] for other in groups):
+            group["rules"] = layers.Rules(probe, config, group).find()
+            groups.append(group | {"moves": layers.moves(cls, config, group, model)})
+    for group in groups:
+        if "lists" not in group:
+            probe.shorten(layers.with_depth(probe.short, group["depth"][0][1:], 2))
+    facts, switches = probe.facts(INERT, is_tried=is_main)
+    observed = {}
+    for each in classes:
+        with contextlib.suppress(*[Exception] * (each is not cls)):
+            observed[each.__name__] = _entries(each, [config, *probe.variants], facts)
+    prefix, default = observed[cls.__name__][0]["prefix"], tiny.default_config(model_type)
+    for group in groups:
+        group["stacks"] = [name.removeprefix(f"{prefix}.") for name in group["stacks"]]
+    unties = False
+    with contextlib.suppress(Exception):
+        unties = _unties(cls, config, model)
+    made_up = tiny.derived(default)
     return {
-        f"{prefix}.{name}": re.sub(r"\b(as|tie)=", rf"\1={prefix}.", entry)
-        for name, entry in entries.items()
+        "tasks": {k: v for k, v in tiny.classes_by_task(model_type).items() if v in observed},
+        "unties": unties,
+        "parts": {
+            k: v["model_type"]
+            for k, v in default.items()
+            if tiny.is_section(k, v)
+            and v.get("model_type") in tiny.configuration_auto.CONFIG_MAPPING
+        },
+        "defaults": dict(_defaults(tiny.changed(default, dict.fromkeys(made_up)))),
+        "switches": switches,
+        "layers": sorted(
+            groups,
+            key=lambda each: (
+                not re.search("text|language|decoder", each["depth"][0] + each["stacks"][0])
+            ),
+        ),
+        "classes": observed,
     }
 
 
@@ -63,86 +151,63 @@ def _nested(flat):
     return tree
 
 
-def _packed(observed):
+def _packed(rows):
     """Each class as its difference from the earlier one that it is most like."""
-    packed = {}
-    for name, (prefix, entries) in sorted(observed.items(), key=lambda each: len(each[1][1])):
-        options = [{"tensors": _nested(entries)}]
-        for other in packed:
-            for under in ("", prefix):
-                base = _prefixed(observed[other][1], under) if under else observed[other][1]
-                own = {k: v for k, v in entries.items() if base.get(k) != v}
-                own |= dict.fromkeys(sorted(base.keys() - entries.keys()))
-                options.append({"like": [other, under], "tensors": _nested(own)})
-        packed[name] = {"prefix": prefix} | min(options, key=lambda each: len(json.dumps(each)))
-    return {name: packed[name] for name in observed}
-
-
-def _stacks(cls, config):
-    """The lists of layers, each with the key that counts them."""
-    model, found = tiny.skeleton(cls, config), {}
-    lengths = {n: len(m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)}
-    sections = {"": config} | {f"{k}.": v for k, v in config.items() if isinstance(v, dict)}
-    for path, section in sections.items():
-        for key in filter(tiny.DEPTH.fullmatch, section):
-            for name, length in lengths.items():
-                if length == section[key] and not tensors.NUMBER.search(name):
-                    found.setdefault(name, {"depth": path + key})
-    return found
-
-
-def observe(model_type):
-    classes, error = tiny.classes(model_type), LookupError("no model class")
-    for config in tiny.candidates(model_type, SIZES) if classes else ():
-        observed = {}
-        for cls in classes:
-            try:
-                observed[cls.__name__] = observe_class(cls, config)
-            except Exception as raised:
-                error = raised
-                if cls is classes[0]:
-                    break
-        if observed:
-            break
-    else:
-        raise error
-    tasks = tiny.classes_by_task(model_type)
-    return {
-        "tasks": {task: name for task, name in tasks.items() if name in observed},
-        "tied": bool(tiny.default_config(model_type).get("tie_word_embeddings")),
-        "classes": _packed(observed),
-    }
+    bases = []  # The smallest class of each type.
+    for model_type, row in rows.items():
+        classes, earlier = dict(row["classes"]), []
+        for name, (own, entries) in sorted(classes.items(), key=lambda each: len(each[1][1])):
+            options, prefix, pairs = (
+                [{"tensors": _nested(entries)}],
+                own["prefix"],
+                {*entries.items()},
+            )
+            nearest = heapq.nsmallest(1, bases, key=lambda each: len(each[2].items() ^ pairs))
+            for *other, base in earlier or nearest:
+                moved = {f"{prefix}.{k}": under(prefix, entry) for k, entry in base.items()}
+                for above, theirs in (("", base), (prefix, moved)):
+                    rest = {k: v for k, v in entries.items() if theirs.get(k) != v}
+                    rest |= dict.fromkeys(sorted(theirs.keys() - entries.keys()))
+                    options.append({"like": [*other, above], "tensors": _nested(rest)})
+            classes[name] = own | min(options, key=lambda each: len(json.dumps(each)))
+            earlier.append((model_type, name, entries))
+        bases += earlier[:1]
+        yield model_type, row | {"classes": classes}
 
 
 def main():
     parser = argparse.ArgumentParser(description="Observe transformers, and write the table.")
-    parser.add_argument("types", nargs="*", help="only these model types; the others stay")
+    parser.add_argument("types", nargs="*", help="observe these again, though `--keep` has them")
     parser.add_argument("--keep", type=Path, help="a folder for results, to go on from later")
-    options = parser.parse_args()
-    rows = dict(map(json.loads, TABLE.read_text().splitlines())) if TABLE.exists() else {}
-    known = tiny.configuration_auto.CONFIG_MAPPING_NAMES
-    first = sorted(known, key=lambda each: each not in tiny.TASKS["causal_lm"])
-    try:
+    options, rows = parser.parse_args(), {}
+    first = sorted(
+        tiny.configuration_auto.CONFIG_MAPPING_NAMES,
+        key=lambda each: (each != "llama", each not in tiny.TASKS["causal_lm"]),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
         for model_type in options.types or first:
-            kept = options.keep and options.keep / f"{model_type}.json"
-            if kept and kept.exists() and not options.types:
-                row = json.loads(kept.read_text())
-            else:
-                start = time.process_time()
-                try:
-                    with tiny.bounded(15):
-                        row = observe(model_type)
-                except Exception as error:
-                    row = None
-                    print(f"{model_type}: left out: {error!r:.150}", file=sys.stderr)
-                print(f"{model_type} {time.process_time() - start:.1f} s", flush=True)
-                if kept:
-                    kept.write_text(json.dumps(row))
-            rows[model_type] = row
-    finally:
-        rows[""] = {"transformers": transformers.__version__}
-        lines = [json.dumps(row, separators=(",", ":")) for row in sorted(rows.items()) if row[1]]
-        TABLE.write_text("\n".join(lines) + "\n")
+            kept = Path(options.keep or scratch, f"{model_type}.json")
+            if options.types or not kept.exists():
+                kept.write_text(json.dumps(_observed(model_type)))
+        for model_type in first:
+            kept = Path(options.keep or scratch, f"{model_type}.json")
+            if kept.exists() and (row := json.loads(kept.read_text())):
+                rows[model_type] = row
+    lines = [("", {"transformers": transformers.__version__}), *sorted(_packed(rows))]
+    TABLE.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+
+
+def _observed(model_type):
+    start = time.process_time()
+    try:
+        with tiny.bounded(40):
+            row = observe(model_type)
+    except Exception as error:
+        print(f"{model_type}: left out: {error!r:.150}", flush=True)
+        return None
+    moves = " ".join(each["moves"] for each in row["layers"])
+    print(f"{model_type}: {time.process_time() - start:.1f} s {moves}", flush=True)
+    return row
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The config follows edits where that is certain, and is called stale where it is not."""
+"""The config follows edits where that is certain, and the job is refused where it is not."""
 
 import shutil
 import warnings
@@ -74,7 +74,7 @@ class TestDtype:
 
     def test_is_left_alone_when_no_dtype_changed(self, convert, model):
         filled(model, {"config.json": CONFIG | {"dtype": "bfloat16"}})
-        assert convert(model, drop="model.norm")[0] == {"dtype": "bfloat16"}
+        assert convert(model, drop="model.layers.1")[0]["dtype"] == "bfloat16"
 
     def test_a_tree_saved_with_its_companions(self, model, tmp_path):
         tree = {name: array.astype("f2") for name, array in ARRAYS.items()}
@@ -95,18 +95,22 @@ class TestTying:
         said, is_tied = self.grafted(ptree, model, ARRAYS[EMBEDDING])
         assert is_tied and "stale" not in said
 
-    def test_an_encoder_decoder_is_not_untied(self, ptree, model):
-        filled(model, {"config.json": CONFIG | {"is_encoder_decoder": True}})
-        said, is_tied = self.grafted(ptree, model, normal((10, 4), 9))
-        assert is_tied and "differs from the embedding" in said
+    def test_an_encoder_decoder_is_not_untied(self, refused, model, tmp_path):
+        unknown = {"model_type": "newest", "is_encoder_decoder": True}
+        filled(model, {"config.json": CONFIG | unknown})
+        head, out = saved(tmp_path / "h.safetensors", {HEAD: normal((10, 4), 9)}), tmp_path / "out"
+        assert "cannot untie" in refused("stale-config", out, "merge", model, head, "-o", out)
 
     @pytest.mark.parametrize("seed", [0, 9])
     def test_dropping_the_head_ties_only_a_copy(self, convert, model, seed):
         untied = CONFIG | {"tie_word_embeddings": False}
         filled(model, {"config.json": untied})
         filled(model, {"model.safetensors": ARRAYS | {HEAD: normal((10, 4), seed)}})
-        changed, said = convert(model, drop="lm_head")
-        assert (bool(changed), "lm_head.weight is gone" in said) == (bool(seed), bool(seed))
+        if seed:
+            with pytest.raises(RefusalError, match=r"lm_head\.weight is gone"):
+                convert(model, drop="lm_head")
+        else:
+            assert convert(model, drop="lm_head") == ({}, "")
 
 
 class TestNamesAndShapes:
@@ -117,13 +121,15 @@ class TestNamesAndShapes:
         with pytest.raises(RefusalError, match=r"is 2, but model\.layers has only 1"):
             convert(model, drop="model.layers.0")
 
-    def test_an_edit_of_the_config_answers_for_its_layers(self, convert, model):
-        options = {"slice": "model.layers.*.weight=:2", "config": {"intermediate_size": 2}}
-        assert convert(model, **options) == ({"intermediate_size": 2}, "")
+    def test_a_size_of_an_unknown_model_answers_for_axes_in_proportion(self, convert, model):
+        filled(model, {"config.json": CONFIG | {"model_type": "newest", "inner": 4}})
+        with pytest.raises(RefusalError, match="another shape"):
+            convert(model, slice="model.layers.*.weight=:2", config={"inner": 3})
+        assert convert(model, slice="model.layers.*.weight=:2", config="inner=2")[0]["inner"] == 2
 
     def test_other_names(self, convert, model):
-        said = convert(model, rename="model.norm=model.last", config="name=y")[1]
-        assert "model.norm.weight is gone; model.last.weight is new" in said
+        with pytest.raises(RefusalError, match=r"model.norm.weight is gone"):
+            convert(model, rename="model.norm=model.last", config="name=y")
 
     def test_the_vocabulary_follows_the_embedding(self, ptree, model, tmp_path):
         taller = saved(tmp_path / "e.safetensors", {EMBEDDING: normal((16, 4))})
@@ -131,11 +137,12 @@ class TestNamesAndShapes:
         assert config_of(tmp_path / "out")["vocab_size"] == 16 and "stale" not in said
 
     def test_the_vocabulary_waits_for_the_bias_of_the_logits(self, model, convert):
-        filled(model, {"model.safetensors": ARRAYS | {"final_logits_bias": normal((1, 10))}})
-        with pytest.raises(RefusalError, match="vocab_size is 10"):
-            convert(model, pad=f"{EMBEDDING}=16")
-        both = [f"{EMBEDDING}=16", "final_logits_bias=1,16"]
-        assert convert(model, pad=both) == ({"vocab_size": 16}, "")
+        arrays = {"model.shared.weight": normal((10, 4)), "final_logits_bias": normal((1, 10))}
+        filled(model, {"model.safetensors": arrays, "config.json": CONFIG | {"model_type": "bart"}})
+        with pytest.raises(RefusalError, match="another shape"):
+            convert(model, pad="model.shared.weight=16")
+        both = ["model.shared.weight=16", "final_logits_bias=1,16"]
+        assert convert(model, pad=both)[0]["vocab_size"] == 16
 
     def test_set_does_not_reach_the_config(self, ptree, model, tmp_path):
         options = ("--to", "safetensors", "--set", "config.num_hidden_layers=1")
@@ -175,7 +182,8 @@ class TestSettings:
         assert convert(model, cast="bf16", config={"dtype": "float32"}) == ({}, "")
 
     def test_a_typo_is_pointed_out(self, convert, model):
-        assert "Did you mean num_hidden_layers?" in convert(model, config="num_hiden_layers=1")[1]
+        with pytest.raises(RefusalError, match="Did you mean num_hidden_layers"):
+            convert(model, config="num_hiden_layers=1")
 
     @pytest.mark.parametrize(
         ("text", "words"),
@@ -234,9 +242,8 @@ class TestConfigFrom:
         assert names_in(tmp_path / "out") == {"config.json", "tokenizer.json", "model.safetensors"}
 
     def test_names_that_do_not_fit_it(self, convert, model, step):
-        assert "params.model.embed_tokens.weight and 3 more are new" in "".join(
-            convert(step, config_from=model)[1]
-        )
+        with pytest.raises(RefusalError, match="reads none of these names"):
+            convert(step, config_from=model)
 
     def test_needs_a_config(self, convert, step):
         with pytest.raises(UsageError, match="finds no config"):

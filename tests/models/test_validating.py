@@ -113,9 +113,9 @@ class TestTheConfig:
         ("change", "words"),
         [
             ({"num_hidden_layers": 2}, "num_hidden_layers is 2, but model.layers has only 1"),
-            ({"vocab_size": 25}, "vocab_size is 25, but model.embed_tokens.weight has 24 rows"),
-            ({"text_config": {"n_layer": 3}}, "n_layer is 3"),
-            ({"num_hidden_layers": 12, "num_hidden_groups": 1}, None),
+            ({"vocab_size": 25}, "vocab_size is 25, but lm_head.weight has 24 rows"),
+            ({"model_type": "newest", "text_config": {"n_layer": 3}}, "n_layer is 3"),
+            ({"model_type": "newest", "num_hidden_layers": 12, "num_hidden_groups": 1}, None),
         ],
     )
     def test_promises_more_than_the_weights_have(self, step, change, words):

@@ -109,10 +109,12 @@ class TestPipelines:
         (source / "unet").symlink_to((source / "unet").rename(tmp_path / "shared"))
         assert not convert(source) and names_in(tmp_path / "out") == set(PIPELINE)
 
-    def test_one_that_loses_a_component_says_so(self, ptree, tmp_path):
+    def test_one_that_loses_a_component_must_not_list_it(self, ptree, refused, tmp_path):
         source, out = filled(tmp_path / "in", PIPELINE), tmp_path / "out"
-        result = ptree("convert", source, out, "--to", "safetensors", "--drop", "text")
-        assert "no weights for text" in result.err
+        job = ("convert", source, out, "--to", "safetensors", "--drop", "text")
+        assert "lists text, which has no weights" in refused("stale-config", out, *job)
+        ptree(*job, "--config", "text=[null, null]")
+        assert pt.validate(out, strict=True).ok
 
     def test_arrays_outside_the_components_are_refused(self, ptree, tmp_path):
         source, options = filled(tmp_path / "in", PIPELINE), ("--rename", "unet=net")

@@ -13,6 +13,7 @@ from ptreecli.cli.render.outline import Outline, outline
 from ptreecli.cli.render.terminal import printable
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.ops.inspect.inspect import model_of
 from ptreecli.storage.mounted import outermost
 from ptreecli.tree.nodes import Json, Opaque, Record, unnoted, variant_of
 from ptreecli.tree.paths import ROOT_NAME, Path
@@ -44,6 +45,7 @@ def print_heading(checkpoint: Checkpoint) -> None:
     steps = checkpoint.steps
     listed = ", ".join(map(str, steps if len(steps) <= 8 else [*steps[:2], "…", *steps[-3:]]))
     asides = {
+        "model:": model_of(checkpoint),
         "beside steps" if checkpoint.step is None else f"step {checkpoint.step} of": listed,
         "attachments:": ", ".join(checkpoint.attachments),
         "other parts:": ", ".join(checkpoint.other_items),

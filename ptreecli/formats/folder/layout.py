@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ptreecli.errors import DamageError, FormatError, UsageError, warn
+from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.formats.common import flat
 from ptreecli.formats.companions import CARRIED
 from ptreecli.formats.contents import Contents, Follower, passed_over
@@ -137,8 +137,6 @@ def plan_files(model: Model, contents: Contents, suffix: str, max_shard_size: in
     named = flat.flat_names(contents.with_tree(model.tree), "a model folder")
     shards = split(named, max_shard_size)
     if shards[1:] and not _loads_shards(model, contents):
-        message = f"{model.key(model.name)} is written as one file: its loader reads no shards"
-        warn(message)
         shards = [named]
     files, index_name = names.file_names(model.name, suffix, len(shards))
     keys = map(model.key, files)

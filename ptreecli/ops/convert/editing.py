@@ -22,7 +22,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.models.quantization import dequantized, with_scales
-from ptreecli.models.refit import with_stated_dtype
+from ptreecli.models.refit import wide_paths, with_stated_dtype
 from ptreecli.ops.open import Where, open_checkpoint
 from ptreecli.tree.branches import lookup
 from ptreecli.tree.nodes import ABSENT
@@ -85,7 +85,8 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
         if isinstance(step.edit, Set) and (item := _item_of(step.edit.pattern, contents)):
             contents = _set_in_item(contents, item, step)
             continue
-        done = run(tree, [_within_item(step, contents.with_tree(tree))])
+        now = contents.with_tree(tree)
+        done = run(tree, [_within_item(_sparing(step, now), now)])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
     result, moves = edited(contents, together(contents.arrays, tree))
     if any(not isinstance(x, ArrayLeaf) and has_dtype(x) for _, x in result.leaves):
@@ -94,6 +95,14 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
     if edits.like is not None:
         result = conform(result, open_checkpoint(edits.like))
     return Edited(with_stated_dtype(result) if edits.cast else result, moves, spared, one_way)
+
+
+def _sparing(step: RecipeStep, contents: Contents) -> RecipeStep:
+    rules = step.edit.rules if isinstance(step.edit, Cast) else ()
+    bare = [element.name for pattern, element in rules if pattern is None]
+    if not (isinstance(step.edit, Cast) and bare):
+        return step
+    return step._replace(edit=replace(step.edit, kept=wide_paths(contents, bare[-1])))
 
 
 def _item_of(pattern: Pattern, contents: Contents) -> str | None:

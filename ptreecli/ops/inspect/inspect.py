@@ -11,6 +11,9 @@ from ptreecli.arrays.summary import Summary
 from ptreecli.errors import PtreeError
 from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.formats.companions import Companion
+from ptreecli.formats.folder.config import CONFIG, HOME, read_config
+from ptreecli.models.describe import described
 from ptreecli.models.quantization import layers_in
 from ptreecli.ops.inspect.digest import digests
 from ptreecli.ops.inspect.listing import listing
@@ -34,6 +37,15 @@ class Inspection(NamedTuple):
         for path, encoding in self.encodings.items():
             more.setdefault(path, {})["quantized"] = encoding
         return listing(self.checkpoint, more)
+
+
+def model_of(checkpoint: Checkpoint) -> str | None:
+    """What its config says that it is. `validate` is there to report a damaged one."""
+    with suppress(PtreeError):
+        if checkpoint.home_of(CONFIG) == HOME and (file := checkpoint.location / CONFIG).span():
+            contents = checkpoint.contents.replace(files={CONFIG: Companion.of_file(file, HOME)})
+            return described(read_config(contents) or {})
+    return None
 
 
 def inspect(

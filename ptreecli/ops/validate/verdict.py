@@ -81,7 +81,9 @@ class Validator(NamedTuple):
             read, digests = self._read(checked, vouched, digested)
             findings += read
         if checks.model and not (checkpoint.faults or any(checks.selection[1:])):
-            found = check.findings(checkpoint.contents)
+            found = check.findings(
+                checkpoint.contents, checkpoint.format in ("safetensors", "torch")
+            )
             findings += [x._replace(file=f"{checkpoint.location}/{x.file}") for x in found]
         if is_whole:
             findings += beside.check(lambda part: self._of_part(part, vouched), vouched)

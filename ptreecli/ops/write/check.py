@@ -19,7 +19,7 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
     """Refuse for any finding that the input did not have, and for data that is not whole."""
 
     def findings(each: Contents) -> Iterator[Finding]:
-        yield from models.findings(each) if has_config else ()
+        yield from models.findings(each, not writer.holds_everything) if has_config else ()
         yield from datasets.findings(each) if writer.holds_everything else ()
 
     original = contents.original or contents

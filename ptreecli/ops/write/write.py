@@ -171,7 +171,7 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
             from ptreecli.models.gguf.back import from_gguf
 
             contents = from_gguf(contents)
-        contents = refit(refit_quantization(contents), output.config)
+        contents = refit(refit_quantization(contents), output.config, is_folder=bool(suffix))
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."
         raise UsageError("this output has no room for a config", file=target, hint=hint)

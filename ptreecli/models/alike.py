@@ -1,0 +1,78 @@
+"""Whether the configs of a merge's inputs make their models compute in the same way."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.config import CONFIG, Config, read_config
+from ptreecli.formats.folder.layout import models_in
+from ptreecli.models.keys import Keys, flattened
+from ptreecli.refusals import refuse
+
+# About training, generating, storing and tokens, or settled by the merge itself.
+_INERT = re.compile(
+    r"(^|\.)(_|output_|auto_map|task_specific|quantiz|id2label|label2id|architectures$|num_labels)"
+    r"|drop|init_|initializer|dtype|version|cache|token_id|vocab_size|tie_word|loss_coef|jitter"
+    r"|pretraining_tp|name_or_path|problem_type|gradient_checkpointing|\.\d+$"
+)
+_ROPE = re.compile(r"rope_(scaling|parameters)\.")
+
+
+def check_alike(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
+    """The user may choose a value with one of `settings`."""
+    chosen = {_plain(text.partition("=")[0].strip() + ".") for text in settings}
+    for model in models_in(inputs[0]):
+        key = model.key(CONFIG)
+        configs = [(each, config) for each in inputs if (config := read_config(each, key))]
+        folder = f"{model.folder}." if model.folder else ""
+        for other, config in configs[1:]:
+            for path, ours, theirs in differences(configs[0][1], config):
+                plain = _plain(folder + path + ".")
+                if not any(plain.startswith(each) or _is_rope(each, plain) for each in chosen):
+                    values = f"{json.dumps(ours)} in {configs[0][0].sources[0]}"
+                    message = f"{path} is {values}, and {json.dumps(theirs)} in {other.sources[0]}"
+                    hint = f"Choose with `config_from` FOLDER, or `config` {folder}{path}=VALUE."
+                    refuse("stale-config", message, hint=hint, file=key)
+
+
+def _is_rope(chosen: str, path: str) -> bool:
+    return chosen.endswith("rope.") and path.startswith(chosen[:-1])
+
+
+def _plain(path: str) -> str:
+    """Releases of transformers differ in where they keep the settings of the rotation."""
+    path = _ROPE.sub("rope.", path).replace("rope.rope_theta", "rope_theta")
+    return re.sub(
+        r"rope\.type\b", "rope.rope_type", path.replace("rope.partial_rot", "partial_rot")
+    )
+
+
+def differences(first: Config, second: Config) -> Iterator[tuple[str, Any, Any]]:
+    """The path as `first` spells it, and both values. A key that one lacks has its default."""
+    views = [Keys(first), Keys(second)]
+    if not all(each.keys() & {"model_type", "_class_name"} for each in (first, second)):
+        return
+    spelled = {_plain(path): path for each in (second, first) for path in flattened(each)}
+    ours, theirs = ({_plain(p): x for p, x in flattened(each).items()} for each in (first, second))
+    known = {views[0].spelled(_plain(p)): x for p, x in flattened(views[0].defaults).items()}
+    for path in sorted(spelled, key=lambda path: (path != "model_type", path)):
+        above, _, key = path.rpartition(".")
+        above += "." * bool(above)
+        default = "default" if key == "rope_type" else known.get(path)
+        pair = ours.get(path, default), theirs.get(path, default)
+        # With no default, or a size that the loader works out, silence is no other value.
+        is_stated = (path in ours and path in theirs) or not (default is None or _is_derived(key))
+        is_read = not known or path in known or bool(re.search("rope|model_type", path))
+        is_scaled = any(each.get(f"{above}rope.rope_type") == "dynamic" for each in (ours, theirs))
+        is_sliding = any(each.get(f"{above}use_sliding_window", True) for each in (ours, theirs))
+        is_idle = ("window" in key and not is_sliding) or ("max_position" in key and not is_scaled)
+        if pair[0] != pair[1] and is_stated and is_read and not (is_idle or _INERT.search(path)):
+            yield spelled[path], *pair
+
+
+def _is_derived(key: str) -> bool:
+    return key.endswith(("_dim", "_heads", "_layers", "_size"))
