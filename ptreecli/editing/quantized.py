@@ -86,7 +86,9 @@ def dequantize(tree: Any, layers: Sequence[Layer], settings: Settings, element: 
 def together(before: Arrays, tree: Any, *, is_part: bool = False) -> Any:
     """`tree` is made of `before`. Scales that the edits have left behind go where their codes went.
     A part that was selected keeps the scales of its codes, and may be only scales."""
-    if not (layers := [layer for layer in layers_of(before) if layer.stored[1:]]):
+    # An image in bytes may have a `scale` beside it, too.
+    layers = [x for x in layers_of(before) if x.stored[1:] and (x.weight or "weight" in x.name)]
+    if not layers:
         return tree
     old = {str(path): Placed(path, leaf) for path, leaf in before}
     fates: dict[str, list[Placed]] = {}

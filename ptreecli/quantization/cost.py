@@ -17,6 +17,7 @@ class Cost(NamedTuple):
     """An error is the norm of what rounding changed, over the norm of the weights."""
 
     schemes: Mapping[str, int]  # How many weights each has.
+    plain: int  # How many other matrices there are.
     bytes_before: int
     bytes_after: int
     error: float | None  # None in a dry run.
@@ -35,8 +36,8 @@ def cost_of(
     if not encoders:
         return None
     after = sum(leaf.nbytes for leaf in leaves)
-    before = sum(leaf.nbytes for leaf in leaves if not isinstance(leaf, Encoded))
-    before += sum(each.weight.nbytes for each in encoders)
+    others = [leaf for leaf in leaves if not leaf.is_byproduct and not isinstance(leaf, Encoded)]
+    before = sum(leaf.nbytes for leaf in [*others, *[each.weight for each in encoders]])
     errors, norms = dict[str, float](), dict[str, float]()
     for label, (error, norm) in (each for task in measured for each in task.items()):
         errors[label], norms[label] = errors.get(label, 0) + error, norms.get(label, 0) + norm
@@ -44,4 +45,5 @@ def cost_of(
     overall = math.sqrt(math.fsum(errors.values()) / (math.fsum(norms.values()) or 1))
     worst = sorted(each.items(), key=lambda item: (-item[1], item[0]))[:_WORST]
     schemes = Counter(sorted(encoder.scheme.name for encoder in encoders))
-    return Cost(dict(schemes), before, after, overall if each else None, worst)
+    plain = sum(leaf.ndim > 1 for leaf in others)
+    return Cost(dict(schemes), plain, before, after, overall if each else None, worst)

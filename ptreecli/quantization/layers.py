@@ -34,6 +34,7 @@ _SCALE = re.compile(r"(^|[._])(q?scales?|absmax|amax|zero_points?|quant_map|SCB)
 _CODES = re.compile(r"(^|_)(q?weight|packed)$")
 _TORCH = ("qint8", "quint8", "qint32")
 _LONGEST_NOTE = 4096
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Layer(NamedTuple):
@@ -120,14 +121,7 @@ class _Search:
             self._account()
         except _UnknownError as error:
             fault = str(error)
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            RecursionError,
-            TypeError,
-            ValueError,
-        ):
+        except _MALFORMED:
             fault = "codes whose shapes or settings make no sense"
         if fault:
             own = [self.prefix + each for each in self.beside if self._belongs(each)]

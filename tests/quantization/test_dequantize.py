@@ -14,6 +14,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from hypothesis import given, strategies as st
@@ -162,6 +163,16 @@ def test_packed_compressed_tensors(ptree, tmp_path, scheme):
     wanted = compressed_llama(tmp_path / "in", scheme)
     ptree("convert", tmp_path / "in", tmp_path / "out", "--to=safetensors", "--dequantize")
     assert_equal(dict(loaded(type(llama()), tmp_path / "out").state_dict()), wanted)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_packed_columns_in_the_order_of_their_activations(ptree, tmp_path, bits):
+    codes, scales = torch.randint(-2, 2, (4, 30)).char(), torch.rand(4, 2)
+    groups = (torch.randperm(30) // 16).int()
+    parts = {"packed": pack_to_int32(codes, bits).contiguous(), "scale": scales, "g_idx": groups}
+    parts["shape"] = torch.tensor(codes.shape)
+    source = folder(tmp_path / "in", {f"p.weight_{name}": x for name, x in parts.items()})
+    assert_equal(plain(ptree, source), {"p.weight": codes * scales[:, groups]})
 
 
 @pytest.mark.parametrize(

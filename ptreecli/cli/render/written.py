@@ -53,6 +53,7 @@ def _print_cost(cost: Cost) -> None:
     counts = ", ".join(
         f"{plural(count, 'weight')} in {name}" for name, count in cost.schemes.items()
     )
+    counts += f", {cost.plain:,} left alone"
     click.echo(f"{counts}: {format_size(cost.bytes_before)} -> {format_size(cost.bytes_after)}")
     if cost.error is not None:
         click.echo(f"their relative error is {cost.error:.2%}, and at worst")
