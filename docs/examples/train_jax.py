@@ -15,6 +15,7 @@ class Model(nnx.Module):
     def __init__(self, rngs):
         self.layers = nnx.List([nnx.Linear(24, 24, rngs=rngs) for _ in range(2)])
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.layers[1].kernel = self.layers[0].kernel
 
     def __call__(self, x):
         return self.layers[1](self.dropout(nnx.relu(self.layers[0](x))))
@@ -25,19 +26,23 @@ def create():
     return {"model": model, "optimiser": nnx.Optimizer(model, optax.adamw(0.01), wrt=nnx.Param)}
 
 
-def train_step(state, x):
+def train_step(graph, arrays, x):
+    state = nnx.merge(graph, arrays)
     model, optimiser = state["model"], state["optimiser"]
     loss, gradients = nnx.value_and_grad(lambda model: ((model(x) - x) ** 2).mean())(model)
     optimiser.update(model, gradients)
-    return state, loss
+    return nnx.state(state), loss
 
 
 def train(folder, steps):
     mesh = Mesh(jax.devices(), ("data",))
     rows, copies = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["data"], []))
-    shardings = jax.tree.map(lambda x: rows if x.ndim == 2 else copies, jax.eval_shape(create))
-    state = jax.jit(create, out_shardings=shardings)()
-    update = jax.jit(train_step, out_shardings=(shardings, copies), donate_argnums=0)
+    state = create()
+    shardings = jax.tree.map(lambda x: rows if x.ndim == 2 else copies, nnx.state(state))
+    nnx.update(state, jax.jit(lambda: nnx.state(create()), out_shardings=shardings)())
+    update = jax.jit(
+        train_step, static_argnums=0, donate_argnums=1, out_shardings=(shardings, copies)
+    )
 
     with pt.Run(folder, keep_last=2, keep_best=1, by="min:loss") as run:
         done = run.latest or 0
@@ -45,9 +50,9 @@ def train(folder, steps):
             state = run.load(like=state)
         for step in range(done + 1, steps + 1):
             batch = np.random.default_rng(step).standard_normal((12, 24), np.float32)
-            state, loss = update(
-                state, jax.make_array_from_callback(batch.shape, rows, batch.__getitem__)
-            )
+            x = jax.make_array_from_callback(batch.shape, rows, batch.__getitem__)
+            arrays, loss = update(*nnx.split(state), x)
+            nnx.update(state, arrays)
             run.save(step, state, metrics={"loss": loss})
     return state
 

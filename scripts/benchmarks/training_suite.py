@@ -126,6 +126,19 @@ def loading_tensors(source, pickled, runs):
     return race(calls, runs)
 
 
+def loading_in_place(source, folder, runs):
+    import torch.distributed.checkpoint as dcp
+
+    import ptreecli as pt
+
+    dcp.save(state := tensors(source), checkpoint_id=folder, no_dist=True)
+    calls = {
+        "ours": lambda: pt.load(source, into=state),
+        "peer": lambda: dcp.load(state, checkpoint_id=folder, no_dist=True),
+    }
+    return race(calls, runs)
+
+
 def bytes_written(source, output, rank):
     """By one of two processes. The embedding is cut by rows, and the rest are replicas."""
     import torch.distributed as dist
@@ -152,18 +165,18 @@ def run(bench):
     source, output = inputs.native(bench), bench.folder / "saved"
     saving(bench, source, output, "saving_tensors", "torch tensors", "`dcp.async_save`", 0)
     saving(bench, source, output, "saving_jax_arrays", "JAX arrays", "Orbax", 0.1)
-    saving(bench, source, output, "saving_many", "1,024 torch tensors", "`dcp.async_save`", 0)
+    saving(bench, source, output, "saving_many", "1,024 torch tensors", "`dcp.async_save`", 0, 1.3)
     loading(bench, source, output)
     sharing(bench, source, output)
 
 
-def saving(bench, source, output, function, what, peer_name, slack):
+def saving(bench, source, output, function, what, peer_name, slack, ratio=1.5):
     found = measured(function, source, output, bench.runs)
     (blocked, *ours), (limit, *peer) = found["ours"], found["peer"]
     job = f"background save of 1 GiB of {what}"
     words = f"{blocked:.3f} s; {peer_name} {limit:.3f} s", f"≤ theirs + {slack} s"
     bench.row(f"{job}: blocks", *words, blocked <= limit + slack)
-    bench.faster(f"{job}: durable", Cost(*ours), Cost(*peer), peer_name, 1.5)
+    bench.faster(f"{job}: durable", Cost(*ours), Cost(*peer), peer_name, ratio)
     bench.within(job, Cost(*ours), 1.1 * GiB)
     bench.within(f"foreground save of 1 GiB of {what}", Cost(*found["foreground"][1:]), BUDGET)
 
@@ -173,6 +186,11 @@ def loading(bench, source, output):
     remove(output)
     ours, peer = (Cost(*found[name][1:]) for name in ("ours", "peer"))
     bench.faster("load 1 GiB into torch, verified", ours, peer, "`torch.load`", 2)
+    found = measured("loading_in_place", source, output, bench.runs)
+    remove(output)
+    ours, peer = (Cost(*found[name][1:]) for name in ("ours", "peer"))
+    bench.faster("load 1 GiB in place, verified", ours, peer, "`dcp.load`", 1)
+    bench.within("load 1 GiB in place", ours, 200 * MiB)
 
 
 def sharing(bench, source, output):

@@ -1,8 +1,8 @@
 """Runs one process of an example script on loopback, several times over in one job.
 
-    launch.py SCRIPT RANK PROCESSES COORDINATOR FOLDER:STEPS[:KILL]...
+    launch.py SCRIPT[,OPTION] RANK PROCESSES COORDINATOR FOLDER:STEPS[:KILL]...
 
-After each run the whole state, gathered by its framework, goes to FOLDER.STEPS.PROCESSES.npz. With
+After each run its state, with the shards gathered, goes to FOLDER.STEPS.PROCESSES.RANK.npz. With
 KILL, the last process is killed when it has written its files of that step.
 """
 
@@ -18,6 +18,7 @@ from ptreecli.ops.write.job import PlannedJob
 from ptreecli.tree.stored import leaves
 
 script, rank, count, coordinator, *runs = sys.argv[1:]
+script, *options = script.split(",")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 if "jax" in script:
     import jax
@@ -49,17 +50,17 @@ def dying_in(step, run=PlannedJob.run):
     return run_and_die
 
 
-def train_all(*_):
+def train_all(_folder, _steps, *settings):
     for folder, steps, *kill in (each.split(":") for each in runs):
         if kill:
             PlannedJob.run = dying_in(*kill)
-        state = leaves(train(folder, int(steps)))
+        state = leaves(train(folder, int(steps), *settings))
         arrays = {str(path): whole(x) for path, x in state if np.isscalar(x) or hasattr(x, "shape")}
-        if rank == "0":
-            np.savez(f"{folder}.{steps}.{count}.npz", **arrays)
+        np.savez(f"{folder}.{steps}.{count}.{rank}.npz", **arrays)
 
 
 example = runpy.run_path(script)
 train, example["main"].__globals__["train"] = example["train"], train_all
 sys.argv[1:] = ["unused", "--rank", rank, "--processes", count, "--coordinator", coordinator]
+sys.argv += options
 example["main"]()

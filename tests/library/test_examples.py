@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -29,11 +30,12 @@ def launch(name, folder, count, *runs):
     """The exit status of the last process. If that dies the rest are ended, as by torchrun."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    if name == "fsdp":
+    if name != "jax":
         coordinator = f"file://{folder}/{uuid.uuid4().hex}"
     environment = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
     environment |= {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "OMP_NUM_THREADS": "1"}
-    script = [sys.executable, HERE / "launch.py", EXAMPLES / f"train_{name}.py"]
+    example = "train_jax.py" if name == "jax" else f"train_torch.py,--strategy={name}"
+    script = [sys.executable, HERE / "launch.py", EXAMPLES / example]
     processes = [
         subprocess.Popen(
             [*script, str(n), str(count), coordinator, *runs], cwd=folder, env=environment
@@ -62,15 +64,20 @@ def trained(tmp_path_factory):
     return folder_of
 
 
-def state(file):
-    return dict(np.load(f"{file}.npz"))
+def state(file, rank=0):
+    return dict(np.load(f"{file}.{rank}.npz"))
 
 
-@pytest.mark.parametrize("name", ["jax", "fsdp"])
+@pytest.mark.parametrize("name", ["jax", "ddp", "fsdp"])
 def test_a_killed_run_reaches_the_weights_of_a_whole_one(trained, name):
     folder = trained(name)
     assert launch(name, folder, 2, "cut:6") == 0
-    assert_same(state(folder / "cut.6.2"), state(folder / "whole.6.2"))
+    first, second = (state(folder / "whole.6.2", rank) for rank in range(2))
+    assert_same([state(folder / "cut.6.2", rank) for rank in range(2)], [first, second])
+    if name == "jax":
+        assert_same(*[first[f"model.layers.{n}.kernel.value"] for n in range(2)])
+    else:
+        assert (first["model.1.running_mean"] != second["model.1.running_mean"]).all()
     assert sorted(os.listdir(folder / "cut")) == sorted(os.listdir(folder / "whole"))
     assert pt.validate(folder / "cut", strict=True).ok
 
@@ -103,3 +110,49 @@ def test_the_jax_checkpoint_loads_into_dtensors(trained):
         )
         loaded = pt.load(folder / "whole", subtree=name, like=like)
         assert torch.equal(loaded.to_local(), wanted.to_local())
+
+
+def test_lightning_resumes_through_the_manuals_plugin(tmp_path):
+    import lightning
+
+    manual, names = (EXAMPLES.parent / "training.md").read_text(), {"pt": pt}
+    exec(re.search(r"```python\n([^`]*CheckpointIO[^`]*)```", manual)[1], names)
+
+    class Model(lightning.LightningModule):
+        def __init__(self, folder=tmp_path, dtype=torch.float32):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+
+        def training_step(self, x):
+            self.log("loss", loss := (self.net(x) - x).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            adam = torch.optim.Adam(self.parameters())
+            return [adam], [torch.optim.lr_scheduler.MultiStepLR(adam, [1, 3])]
+
+    def fit(name, epochs, seed, **options):
+        torch.manual_seed(seed)
+        keeping = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / name, monitor="loss")
+        lightning.Trainer(
+            max_epochs=epochs,
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            callbacks=[keeping],
+            plugins=[names["PtreeIO"]()],
+        ).fit(
+            model := Model(),
+            torch.utils.data.DataLoader(torch.arange(24.0).cos().reshape(8, 3), 4),
+            **options,
+        )
+        return model.state_dict()
+
+    fit("cut", 2, seed=0)
+    (path,) = (tmp_path / "cut").iterdir()
+    assert pt.open(path).format == "zarr"
+    assert pt.load(path)["hyper_parameters"] == {"folder": tmp_path, "dtype": torch.float32}
+    resumed = fit("cut", 4, seed=1, ckpt_path=path)
+    torch.testing.assert_close(resumed, fit("whole", 4, seed=0), rtol=0, atol=0)
+    assert os.listdir(tmp_path / "whole") == ["epoch=3-step=8.ckpt"]
