@@ -171,7 +171,9 @@ def test_packed_columns_in_the_order_of_their_activations(ptree, tmp_path, bits)
     groups = (torch.randperm(30) // 16).int()
     parts = {"packed": pack_to_int32(codes, bits).contiguous(), "scale": scales, "g_idx": groups}
     parts["shape"] = torch.tensor(codes.shape)
-    source = folder(tmp_path / "in", {f"p.weight_{name}": x for name, x in parts.items()})
+    settings = CT | {"config_groups": {"0": {"weights": {"num_bits": bits, "group_size": 16}}}}
+    tensors = {f"p.weight_{name}": x for name, x in parts.items()}
+    source = folder(tmp_path / "in", tensors, quantization_config=settings)
     assert_equal(plain(ptree, source), {"p.weight": codes * scales[:, groups]})
 
 
