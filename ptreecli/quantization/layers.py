@@ -243,7 +243,8 @@ class _Search:
         groups, stated = scale.shape[-1], self._note("weight_shape")
         kinds = {(w["num_bits"], max(w.get("group_size") or 0, 0)) for w in self.settings.weights}
         fitting = {(bits, group) for bits, group in kinds if groups * group * bits == words * 32}
-        if len(fitting) == len(kinds) == 1:  # This spares a read for each layer.
+        is_far = stated.origin is not None and stated.origin.store.remote
+        if is_far and len(fitting) == len(kinds) == 1:  # This spares a request for each layer.
             bits, group = fitting.pop()
             columns = groups * group
         else:

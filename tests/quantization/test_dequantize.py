@@ -319,6 +319,7 @@ def test_smoothed_layers_are_refused_until_they_are_left_out(ptree, refused, tmp
     assert_equal(plain(ptree, source, "--drop=q"), {"p.weight": torch.ones(24, 4)})
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @given(
     st.sampled_from(["bnb_nested", "gptq_4bit", "awq", "mlx_affine", "modelopt_nvfp4"]), st.data()
 )
