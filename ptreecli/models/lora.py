@@ -92,8 +92,7 @@ class Folding:
     def _resize(self, least: int) -> None:
         """PEFT does not save every table that grew before training. Their new rows are the mean
         of the old, which is about where transformers starts them."""
-        model = self._model
-        axes = {x: axis for x in model.stored if (axis := model.vocabulary_axis(x)) is not None}
+        model, axes = self._model, self._model.vocabulary_axes()
         sizes = {
             name: (model.stored[name][1].shape[axis], (model.shape(name) or ())[axis])
             for name, axis in axes.items()

@@ -130,6 +130,11 @@ class Parameters:
         is_named = name in self._tables or (_HEAD.fullmatch(name) and self._tables)
         return 0 if is_named else shape.index(size) if shape.count(size) == 1 else None
 
+    def vocabulary_axes(self) -> dict[str, int]:
+        """Of the stored arrays that have a row for each token."""
+        axes = {name: self.vocabulary_axis(name) for name in self.stored}
+        return {n: x for n, x in axes.items() if x is not None and x < self.stored[n][1].ndim}
+
     def path(self, stored: str) -> Path:
         if stored in self.stored:
             return self.stored[stored][0]
@@ -188,9 +193,7 @@ class Parameters:
                 continue
             slots = [self._slots[x.stored] for x in sorted(tensors, key=lambda x: x.part or share)]
             if len({each.leaf.signature for each in slots}) > 1:
-                raise UsageError(
-                    "is unlike the arrays it is fused with", path=self.path(first.stored)
-                )
+                raise UsageError("is unlike what it is fused with", path=self.path(first.stored))
             whole = views.concatenated([each.leaf for each in slots], axis, None)
             parts = views.split(change(whole, expert, first.transposed), share.of, axis, None)
             for slot, part in zip(slots, parts, strict=True):
@@ -218,9 +221,4 @@ class Parameters:
 
 
 def vocabulary_axes(contents: Contents) -> dict[str, int]:
-    """Of the arrays that have a row for each token, by their names."""
-    model = Parameters(contents)
-    axes = {name: model.vocabulary_axis(name) for name in model.stored}
-    return {
-        n: axis for n, axis in axes.items() if axis is not None and axis < model.stored[n][1].ndim
-    }
+    return Parameters(contents).vocabulary_axes()

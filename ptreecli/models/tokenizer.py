@@ -106,7 +106,8 @@ class Tokenizer:
         if self.pieces and other.pieces:
             return other.pieces.keys() - other.added.keys() <= self.ids.keys()
         ours, theirs = self.piece_files, other.piece_files
-        return any(file.is_same(theirs.get(key)) for key, file in ours.items())
+        is_shared = any(file.is_same(theirs.get(key)) for key, file in ours.items())
+        return is_shared or not (other.pieces or theirs)
 
     def extends(self, other: Tokenizer) -> bool:
         """Whether each token of the other is one of its own, with the same id."""
@@ -153,8 +154,6 @@ def with_tokenizer_of(contents: Contents, adapter: Contents) -> Contents:
     """With the tokenizer, processor and generation config that were saved beside an adapter."""
     old, new = Tokenizer(contents), Tokenizer(adapter)
     contents = with_tokenizer(contents, new)
-    if new and not new.is_same(old):
-        contents = _with_special_ids(contents, old, new)
     brought = {
         key: file
         for key, file in adapter.files.items()
@@ -162,7 +161,8 @@ def with_tokenizer_of(contents: Contents, adapter: Contents) -> Contents:
         if not file.is_same(contents.files.get(key))
     }
     code = {key: file for key, file in adapter.files.items() if kind_of(key) == "code"}
-    return contents.replace(files={**code, **contents.files, **brought})
+    contents = contents.replace(files={**code, **contents.files, **brought})
+    return _with_special_ids(contents, old, new) if new and not new.is_same(old) else contents
 
 
 def _with_special_ids(contents: Contents, old: Tokenizer, new: Tokenizer) -> Contents:
@@ -182,6 +182,7 @@ def _with_special_ids(contents: Contents, old: Tokenizer, new: Tokenizer) -> Con
                 section.update(ids)
                 if name == GENERATION_CONFIG and before is not None and "eos_token_id" in ids:
                     ends = before if isinstance(before, list) else [before]
-                    section["eos_token_id"] = [*dict.fromkeys([ids["eos_token_id"], *ends])]
+                    end = ids["eos_token_id"]
+                    section["eos_token_id"] = before if end in ends else [end, *ends]
         contents = with_config(contents, config, name)
     return contents

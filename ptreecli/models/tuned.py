@@ -109,9 +109,8 @@ def _shared_out(
     fitting = [
         x for x in named if count(models[""], named[x]) and (x.startswith("text") or not is_text)
     ]
-    if (own := base.sources[0].name if base.sources else "").startswith(
-        ("text_encoder", "transformer")
-    ):
+    own = base.sources[0].name if base.sources else ""
+    if re.fullmatch(r"(text_encoder|transformer)(_[0-9])?", own):
         fitting = [x for x in fitting if x in (own, "")]
     if len(fitting) != 1:
         message = f"has {'several parts' if fitting else 'no part'} for this model"
@@ -175,13 +174,16 @@ def _trained_class(
 
 def _as_class(contents: Contents, model: Parameters, new: Architecture) -> Contents:
     """Without the old head, and with the body where the new class keeps it."""
-    start, tree, moves = f"{new.prefix}.", contents.tree, []
-    spare = [name for name in model.stored if not new.read(name)]
-    spare = [x for x in spare if not x.startswith(start) or (model.architecture or new).read(x)]
-    if not any(name.startswith(start) for name in model.stored):
-        bare = [name for name in model.stored if new.read(name)]
-        moves = [(name, start + name) for name in bare if new.read(name)[0].loaded == start + name]
-    tree = surgery.remove(tree, map(model.path, [*spare, *[name for name, _ in moves]]))
+    start, old = f"{new.prefix}.", model.architecture or new
+    is_bare = not any(name.startswith(start) for name in model.stored)
+    spare, moves = [], []
+    for name in model.stored:
+        tensor, is_body = new.tensor(name), is_bare or name.startswith(start)
+        if not tensor and (old.read(name) or not is_body):
+            spare.append(name)
+        elif is_bare and (not tensor or tensor.loaded.startswith(start)):
+            moves.append((name, start + name))
+    tree = surgery.remove(contents.tree, map(model.path, [*spare, *dict(moves)]))
     tree = surgery.graft_all(tree, [(model.path(to), model.stored[x][1]) for x, to in moves])
     key = posixpath.join(model.folder, CONFIG)
     contents = with_config(

@@ -21,6 +21,7 @@ from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 
 _CHOOSE = "Keep the tokens of one input, by naming it with `config_from`."
+_SAVE_ANEW = "Give each input a tokenizer.json: load and save its tokenizer with transformers."
 
 
 class _Table(NamedTuple):
@@ -48,7 +49,10 @@ def by_token(
     own = [Tokenizer(each) for each in inputs]
     known = [each for each in own if each]
     _check_components(inputs)
-    if not known or (source is None and not extra and all(map(own[0].is_same, own))):
+    if not known:
+        return list(inputs)
+    sizes = {str((read_config(each) or {}).get("vocab_size")) for each in inputs}
+    if source is None and not extra and len(sizes) == 1 and all(map(own[0].is_same, own)):
         return list(inputs)
     tuned = [each for each in own[has_base:] if each.template]
     target = Tokenizer(source) if source else _union(known, tuned)
@@ -59,7 +63,7 @@ def by_token(
         [offered.get(x, {"content": x}) for x in extra if x not in target.ids]
     )
     results = list(inputs)
-    if not all(map(target.is_same, known)):
+    if len(sizes) > 1 or not all(map(target.is_same, known)):
         axes = {name: axis for each in inputs for name, axis in vocabulary_axes(each).items()}
         shares = weights if weights and not has_base else [1] * len(inputs)
         for name, axis in axes.items():
@@ -135,10 +139,9 @@ def _union(known: Sequence[Tokenizer], tuned: Sequence[Tokenizer]) -> Tokenizer 
     able = [x for x in able if x.pieces or all(map(x.extends, known))]
     if not able:
         other = next((each for each in known if not speakers[0].has_pieces_of(each)), known[-1])
-        message = (
-            f"its tokenizer cannot be joined with that of {other}, which splits text otherwise"
-        )
-        refuse("other-tokenizer", message, file=speakers[0], hint=_CHOOSE)
+        message = f"its tokenizer cannot be joined with that of {other}"
+        hint = _CHOOSE if all(each.pieces for each in known) else _SAVE_ANEW
+        refuse("other-tokenizer", message, file=speakers[0], hint=hint)
         return None
     leader = min(able, key=lambda each: bool(lacking[each]))
     return leader.with_added([*lacking[leader].values()] if leader.pieces else [])
@@ -150,9 +153,8 @@ def _rows(target: Tokenizer, own: Sequence[Tokenizer], counts: Sequence[int], le
     unread = [each for each in (target, *own) if not each.pieces]
     shared = next((each.pieces for each in (target, *own) if each.pieces), {}) if unread else {}
     if unread and not all(target.is_same(x) or target.has_pieces_of(x) for x in own):
-        message = "its tokens cannot be matched with the other inputs' without a tokenizer.json"
-        hint = "Load and save it with transformers' AutoTokenizer, which writes that file."
-        refuse("other-tokenizer", message, file=unread[0], hint=hint)
+        message = "its tokens cannot be matched with those of the other inputs"
+        refuse("other-tokenizer", message, file=unread[0], hint=_SAVE_ANEW)
     wanted = shared | target.ids
     places = np.array([*wanted.values()], np.int64)
     rows = np.full((len(own), max(least, int(places.max(initial=0)) + 1, *counts)), -1)

@@ -65,10 +65,12 @@ def open_all(
     *,
     with_companions: bool = False,
     needs_all: bool = True,
+    narrowed: int | None = None,
 ) -> list[Checkpoint]:
     """A step applies to those inputs that are runs, and a pattern must match in at least one.
 
     Unless it `needs_all` that is selected, the caller must `insist_on` what it does use.
+    Only the first so many are `narrowed`; by default, all.
     """
     locations = [locate(path) for path in paths]
     found = [examine(location) for location in locations]
@@ -89,7 +91,7 @@ def open_all(
             raise UsageError(f"`carry` {pattern} matches no file", file=paths[0], hint=hint)
     name_items(checkpoints)
     if any(selection[1:]):
-        narrow(checkpoints, selection)
+        narrow(checkpoints[:narrowed], selection)
     for checkpoint in checkpoints:
         if needs_all:
             checkpoint.insist_on(checkpoint.tree)

@@ -67,7 +67,7 @@ def test_the_folded_model_gives_the_adapters_outputs(ptree, tmp_path, case):
         saved(tmp_path / "base", model),
         trained(model, tmp_path / "a", **CASES[case][1]),
     )
-    ptree("merge", base, "--lora", adapter, "-o", out)
+    assert ptree("merge", base, "--lora", adapter, "-o", out).err == ""
     ours, theirs = loaded(type(model), out), with_adapter(model, adapter)
     given = torch.randn(1, 3, 8, 8) if model.main_input_name == "pixel_values" else TOKENS
     torch.testing.assert_close(ours(given).logits, theirs(given).logits, atol=1e-4, rtol=1e-4)

@@ -30,8 +30,7 @@ def fold(ptree, tmp_path):
 
     def run(base, adapter, *options):
         out = tmp_path / "out"
-        said = ptree("merge", base, "--lora", adapter, "-o", out, *options).err
-        assert all("may be stale" in line for line in said.splitlines())
+        assert ptree("merge", base, "--lora", adapter, "-o", out, *options).err == ""
         return out
 
     return run
@@ -164,6 +163,13 @@ def test_an_adapter_for_another_task_loads_with_its_class(fold, tmp_path, make, 
     assert_same_logits(out, with_adapter(model, adapter), cls)
     assert loaded(cls, out).config.architectures == [type(model).__name__]
     assert load_file(out / "model.safetensors").keys() == model.state_dict().keys()
+
+
+def test_a_pooler_that_neither_the_base_nor_the_adapter_holds_is_refused(ptree, tmp_path):
+    base, out = saved(tmp_path / "base", bert("BertForMaskedLM")), tmp_path / "out"
+    model = transformers.BertForSequenceClassification.from_pretrained(base)
+    adapter = trained(model, tmp_path / "adapter", target_modules=["query"], task_type="SEQ_CLS")
+    assert "pooler" in ptree("merge", base, "--lora", adapter, "-o", out, status=2).err
 
 
 def test_labels_have_the_names_of_a_config_beside_the_adapter(fold, base, tmp_path):

@@ -58,6 +58,13 @@ def test_a_token_is_averaged_among_those_that_have_it(ptree, tmp_path, spare):
     torch.testing.assert_close(rows(tmp_path / "out"), wanted)
 
 
+def test_one_tokenizer_with_tables_that_are_padded_differently(ptree, tmp_path):
+    a, b = tuned(tmp_path / "a", 1), tuned(tmp_path / "b", 2, spare=8)
+    ptree("merge", a, b, "--average", "-o", tmp_path / "out")
+    a, b = rows(a), rows(b)
+    torch.testing.assert_close(rows(tmp_path / "out"), {x: (a[x] + b[x]) / 2 for x in a})
+
+
 def test_chat_models_keep_their_template_and_end_token_over_a_plain_base(ptree, tmp_path):
     chat = {"eos_token": "<end>", "chat_template": "{{ messages[0].content }} <end>"}
     base, a = tuned(tmp_path / "base", 0), tuned(tmp_path / "a", 1, added=["<end>"], **chat)

@@ -125,7 +125,7 @@ def test_adapters_are_not_merged_or_averaged_in_silence(ptree, tmp_path):
     adapter, base = tmp_path / "adapter.safetensors", tmp_path / "base.safetensors"
     save_file(factors, adapter)
     save_file({"q.weight": normal((2, 2))}, base)
-    beside = ptree("merge", base, adapter, "-o", tmp_path / "a").err
-    assert "is a LoRA adapter" in beside and "lora" in beside
+    beside = ptree("merge", base, adapter, "-o", tmp_path / "a", status=2).err
+    assert "[adapter-beside]" in beside and "--lora" in beside
     apart = ptree("merge", adapter, adapter, "--average", "-o", tmp_path / "b", status=2).err
     assert "A and B would be merged apart" in apart and "--lora" in apart

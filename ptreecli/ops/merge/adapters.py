@@ -15,7 +15,7 @@ from ptreecli.formats.folder.config import ADAPTER_CONFIG
 from ptreecli.formats.folder.names import ADAPTER
 from ptreecli.models.adapter import is_adapter
 from ptreecli.models.tuned import Folded, fold
-from ptreecli.ops.open import Selection, Where, narrow, open_all
+from ptreecli.ops.open import Selection, Where, open_all
 from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
@@ -29,13 +29,8 @@ def open_with_adapters(
     """Each text is `ADAPTER` or `ADAPTER=SCALE`. Of `selection`, only the step is theirs too."""
     pairs = [_path_and_scale(text) for text in texts]
     paths = [*sources, *[path for path, _ in pairs]]
-    wholly = selection._replace(subtree=None, select=(), drop=()) if texts else selection
-    opened = open_all(paths, wholly, with_companions=True, needs_all=not texts)
+    opened = open_all(paths, selection, with_companions=True, narrowed=len(sources))
     inputs, adapters = opened[: len(sources)], opened[len(sources) :]
-    if wholly != selection:
-        narrow(inputs, selection)
-    for each in opened if texts else ():
-        each.insist_on(each.tree)
     return inputs, [(_with_folder(each), x) for each, (_, x) in zip(adapters, pairs, strict=True)]
 
 
