@@ -11,7 +11,7 @@ from ptreecli.formats.folder.config import QUANTIZATION_KEY, Config, sections
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.models.architectures import NUMBER, Architecture, Size, Tensor, architecture
 from ptreecli.models.keys import Keys
-from ptreecli.models.layers import Stack, stacks
+from ptreecli.models.layers import PER_LAYER, Stack, stacks
 from ptreecli.units import plural
 
 Named = Mapping[str, ArrayLeaf]
@@ -53,6 +53,8 @@ def is_foreign(config: Config, arrays: Named) -> bool:
 def is_usual(keys: Keys) -> bool:
     """Whether it is like the observed config in all that was not tried, so that the table has all
     of its tensors."""
+    if any(part.get(PER_LAYER) for part in sections(keys.config)):
+        return False
     paths = keys.architecture.switches if keys.architecture else ()
     pairs = ((keys.get(path), keys.defaults[path]) for path in paths if path in keys.defaults)
     return all(a == b if isinstance(b, str) else bool(a) == bool(b) for a, b in pairs)

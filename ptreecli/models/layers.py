@@ -19,6 +19,7 @@ from ptreecli.refusals import refuse
 Rule = Mapping[str, Any]
 Layers = dict[int, list[str]]  # The names of the arrays in each numbered layer.
 
+PER_LAYER = "per_layer_config"  # Any key may have other values in some layers.
 _STACKS = ("layers", "layer", "h", "blocks", "block")
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 # These share their layers or group them in stages, so that a depth counts something else.
@@ -116,7 +117,8 @@ def restate(config: Config, stack: Stack, origins: Sequence[int]) -> list[Doubt]
     first, *aliases = stack.facts["depth"]
     for path in [first, *(each for each in aliases if old.stated(each) is not None)]:
         new.set(path, len(origins))
-    rules = {**_unlisted(old, stack), **stack.facts["rules"]}
+    overrides = f"${stack.key.rpartition('.')[0]}.{PER_LAYER}".replace("$.", "$")
+    rules = {overrides: {"kind": "keyed"}, **_unlisted(old, stack), **stack.facts["rules"]}
     doubts = list(_moves(old, stack, origins))
     for path in sorted(rules, key=lambda path: "from" in rules[path]):
         if not _follow(rules, path, old, new, stack.depth, origins):
@@ -186,7 +188,7 @@ def _follow(
     if traits is None:
         return not rule.get("is_made_up")
     wanted = [traits[n] for n in origins]
-    if wanted[-1] != rule.get("last", wanted[-1]):
+    if wanted[-1] != rule.get("last", wanted[-1]):  # The loader makes the last layer so.
         return False
     if old.stated(path) is None and traits_of(rules, path, new, count) == wanted:
         return True
@@ -234,11 +236,7 @@ def traits_of(rules: Mapping[str, Rule], path: str, keys: Keys, depth: int) -> l
     elif rule["kind"] == "runs":
         return [each for run, times in value for each in run * min(times, depth)]
     elif rule["kind"] == "each":
-        return (
-            [value[n % len(value)] for n in range(depth)]
-            if isinstance(value, list | str) and value
-            else None
-        )
+        traits = [*itertools.islice(itertools.cycle(value), depth)] if isinstance(value, list | str) else None
     else:
         return _mask(rule, value, depth, keys)
     return traits and [*traits[:-1], rule.get("last", traits[-1])]

@@ -34,7 +34,6 @@ UNSEEN = {
     "intermediate_layers_indices": {"kind": "tap", "shift": 1},
     "fullatt_block_indexes": {"kind": "members"},
     "attention_types": {"kind": "runs"},
-    "per_layer_config": {"kind": "keyed"},
 }
 # Older spellings of lists, which only configs on the Hub have.
 OLDER_LISTS = (

@@ -83,13 +83,18 @@ def _defaults(config, above=""):
             yield above + key, value
 
 
+def _is_main(model_type):
+    """Of other types, such as detectors and codecs, only the tensors are observed."""
+    is_part = re.search("text(_model)?$|clip_vision|siglip_vision", model_type)
+    return bool(is_part) or any(model_type in tiny.TASKS[task] for task in tiny.MAIN_TASKS)
+
+
 def observe(model_type):
     classes = tiny.classes(model_type)
     if not classes:
         raise LookupError("no model class")
     cls, model = classes[0], None
-    is_main = any(model_type in tiny.TASKS[task] for task in tiny.MAIN_TASKS)
-    is_main = is_main or bool(re.search("text(_model)?$|clip_vision|siglip_vision", model_type))
+    is_main = _is_main(model_type)
     config = tiny.first_built(cls, tiny.candidates(model_type, SIZES))
     with contextlib.suppress(Exception):
         config, model = tiny.runnable(cls, tiny.candidates(model_type, SIZES) if is_main else ())
@@ -182,7 +187,7 @@ def main():
     options, rows = parser.parse_args(), {}
     first = sorted(
         tiny.configuration_auto.CONFIG_MAPPING_NAMES,
-        key=lambda each: (each != "llama", each not in tiny.TASKS["causal_lm"]),
+        key=lambda each: (each != "llama", not _is_main(each)),
     )
     with tempfile.TemporaryDirectory() as scratch:
         for model_type in options.types or first:
