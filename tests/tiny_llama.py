@@ -1,5 +1,7 @@
 """A Llama-style model folder, in the Hub's layout."""
 
+import json
+
 import ml_dtypes
 import safetensors.numpy
 
@@ -11,6 +13,16 @@ PROJECTIONS = {
     "mlp": {"gate_proj": (20, 8), "up_proj": (20, 8), "down_proj": (8, 20)},
 }
 NORMS = ("input_layernorm", "post_attention_layernorm")
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 8,
+    "intermediate_size": 20,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": DEPTH,
+    "vocab_size": 32,
+    "tie_word_embeddings": True,
+}
 
 
 def save_llama(folder):
@@ -26,6 +38,6 @@ def save_llama(folder):
     }
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "config.json").write_text(json.dumps(CONFIG))
     (folder / "tokenizer.json").write_text("{}")
     return folder, weights

@@ -236,7 +236,11 @@ def traits_of(rules: Mapping[str, Rule], path: str, keys: Keys, depth: int) -> l
     elif rule["kind"] == "runs":
         return [each for run, times in value for each in run * min(times, depth)]
     elif rule["kind"] == "each":
-        traits = [*itertools.islice(itertools.cycle(value), depth)] if isinstance(value, list | str) else None
+        traits = (
+            [*itertools.islice(itertools.cycle(value), depth)]
+            if isinstance(value, list | str)
+            else None
+        )
     else:
         return _mask(rule, value, depth, keys)
     return traits and [*traits[:-1], rule.get("last", traits[-1])]
