@@ -88,6 +88,7 @@ class Run:
         self._saved: int | None = None  # The last that this object committed.
         self._items: tuple[str, ...] | None = None
         self._has_metric = False
+        self._settled: set[str] = set()  # Steps that stay for their number, and bear on no other.
 
     @property
     def steps(self) -> list[int]:
@@ -126,9 +127,10 @@ class Run:
         rank, count = membership.process or (0, 1)
         if rank == 0:
             self._check_metrics(noted.get(METRICS))
-        # The first of several processes checks later, when it can tell the others.
-        if count == 1 and (self._saved is None or step <= self._saved):
-            self._going_back(self._listed(), step, force)
+        if self._saved is None or step <= self._saved:
+            self._settled.clear()
+            if count == 1:  # The first of several checks later, when it can tell the others.
+                self._going_back(self._listed(), step, force)
         contents = Contents(stored_tree(walk, tree), noted)
         if self._output.format == "orbax":
             contents = as_step(contents.replace(items=self._orbax_items()))
@@ -195,6 +197,15 @@ class Run:
             raise UsageError("is a file or one checkpoint, not a run", file=self._path, hint=hint)
         return (probe and find_run(probe)) or RunFolder({}, [])
 
+    def _unsettled(self) -> RunFolder:
+        """The part of the listing that a save needs, so that it costs no more in a long run."""
+        if not self._settled:
+            return self._listed()
+        entries = (folder := locate(self._path)).entries() or {}
+        names = frozenset(entries.keys() - self._settled)
+        folders = frozenset(filter(entries.get, names))
+        return find_run(Probe(folder, None, names - folders, folders)) or RunFolder({}, [])
+
     def _check_metrics(self, metrics: Any) -> None:
         """A misspelt name would cost the best step."""
         if (by := self._keeper.keep.by) and metrics and not self._has_metric:
@@ -248,7 +259,7 @@ class Run:
 
     def _before(self, step: int) -> Checkpoint | None:
         """The step that this one follows, and which therefore stays where it is."""
-        run, loaded = self._listed(), self._loaded
+        run, loaded = self._unsettled(), self._loaded
         below = loaded + 1 if loaded is not None and step <= max(run.steps, default=0) else step
         with suppress(PtreeError, ValueError):
             return examine_step(run, max(n for n in run.steps if n < min(below, step)))
@@ -262,7 +273,7 @@ class Run:
     @contextmanager
     def _tidying(self, step: int, force: bool) -> Iterator[None]:
         """What the first process does before a save, and after its commit."""
-        folder, run = locate(self._path), self._listed()
+        folder, run = locate(self._path), self._unsettled()
         back = self._going_back(run, step, force)
         # After the first save, what lies beside a finished step is the work of a `prune`.
         in_use = () if self._saved is None else run.steps
@@ -279,10 +290,21 @@ class Run:
         yield
         self._loaded = None
         if self._keeper.keep.has_rules:
-            self._keeper.saved(run := self._listed(), step, self._watch.non_finite)
-            for number in self._keeper.decide().spare:
-                remove_whole(run.steps[number])
+            self._remove_spare(step)
         self._saved = max(step, _latest(run) or 0) if force else step
+
+    def _remove_spare(self, step: int) -> None:
+        self._keeper.saved(run := self._unsettled(), step, self._watch.non_finite)
+        decision = self._keeper.decide(thorough=bool(self._keeper.keep.every))
+        if decision.spared and self._settled:  # One of those may have to stand in.
+            self._settled.clear()
+            self._remove_spare(step)
+            return
+        for number in decision.spare:
+            remove_whole(run.steps[number])
+        if not decision.spared:
+            every = [f"every {self._keeper.keep.every}"]
+            self._settled |= {str(n) for n, rules in decision.kept.items() if rules == every}
 
 
 def _latest(run: RunFolder) -> int | None:

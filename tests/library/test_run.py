@@ -202,6 +202,13 @@ def test_the_golden_run_opens_whole(ptree):
     assert ptree("validate", folder, "--strict", "--json").json["findings"] == []
 
 
+def test_the_golden_run_goes_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "golden/run", tmp_path / "run")
+    with pt.Run(folder, keep_best=1, by="min:eval.loss") as run:
+        run.save(30, run.load(framework="torch"), metrics={"eval": {"loss": 1}})
+    assert run.steps == [10, 30] and pt.validate(folder, strict=True).ok
+
+
 if __name__ == "__main__":
     with pt.Run(sys.argv[1]) as golden:
         golden.save(10, golden_state(10), metrics={"eval": {"loss": 0.25}})
