@@ -10,13 +10,13 @@ from ptreecli.editing import arrays as views
 from ptreecli.editing.arithmetic.methods import Method, merged_array
 from ptreecli.editing.contents import joined
 from ptreecli.editing.resizing import Pad
-from ptreecli.errors import RefusalError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, read_config, with_config
 from ptreecli.lazy.leaf import ArrayLeaf, cast
 from ptreecli.lazy.ties import are_equal
 from ptreecli.models.adapter import PREFIX, Adapter, LowRank, read_adapter
+from ptreecli.refusals import refuse
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
@@ -38,7 +38,7 @@ def join_adapters(inputs: Sequence[Checkpoint], method: Method) -> Contents | No
         shares = [1 - math.fsum(shares), *shares]
     used = [(each, share) for each, share in zip(inputs, shares, strict=True) if share]
     for reason, file in _obstacles(inputs, method):
-        raise RefusalError(reason, code="lora-factors", file=file, hint=_FOLD)
+        refuse("lora-factors", reason, file=file, hint=_FOLD)
         return None
     inputs, shares = [each for each, _ in used or [(inputs[0], 0)]], [x for _, x in used] or [0]
     adapters = [*map(read_adapter, inputs, shares)]
@@ -60,7 +60,7 @@ def join_adapters(inputs: Sequence[Checkpoint], method: Method) -> Contents | No
     if len(whole) < len(arrays):
         lacking = next(name for name, leaf in arrays.items() if leaf is None)
         message = "does not fit the other adapters', or needs the base's to be merged"
-        raise RefusalError(message, code="lora-factors", path=Path(*lacking.split(".")), hint=_FOLD)
+        refuse("lora-factors", message, path=Path(*lacking.split(".")), hint=_FOLD)
         return None
     configs = [read_config(each.contents, ADAPTER_CONFIG) or {} for each in inputs]
     config = configs[0] | dict.fromkeys(configs[0].keys() & _RESET)

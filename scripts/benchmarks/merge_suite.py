@@ -56,6 +56,7 @@ def run(bench):
     folding(bench)
     summing(bench)
     ties(bench)
+    gradient_slerp(bench)
 
 
 def folding(bench, layers=LAYERS):
@@ -91,19 +92,32 @@ def summing(bench, layers=LAYERS):
 
 
 def ties(bench, layers=LAYERS):
-    (base, a, b), out = (model(bench, seed, layers) for seed in range(3)), bench.folder / "out"
+    base, a, b = (model(bench, seed, layers) for seed in range(3))
     recipe, job = bench.folder / "ties.yaml", "`ties` of two at density 0.5"
     settings = {"merge_method": "ties", "base_model": str(base), "dtype": "bfloat16"}
     models = [{"model": str(each), "parameters": {"weight": 1, "density": 0.5}} for each in (a, b)]
     recipe.write_text(json.dumps(settings | {"models": models}))
     options = ["--method", "ties", "--base", base, "--density", "0.5"]
-    commands = {"ours": [PTREE, "merge", a, b, *options, "-o", out]}
+    against_mergekit(bench, job, [a, b, *options], recipe, 25)
+
+
+def gradient_slerp(bench, layers=LAYERS):
+    (a, b), recipe = (str(model(bench, n, layers)) for n in (1, 2)), bench.folder / "slerp.yaml"
+    t = [{"filter": "mlp", "value": [0.9, 0.3, 0.1]}, {"value": [0.2, 0.5, 0.8]}]
+    settings = {"merge_method": "slerp", "base_model": a, "dtype": "bfloat16"}
+    recipe.write_text(json.dumps(settings | {"models": [{"model": b}], "parameters": {"t": t}}))
+    against_mergekit(bench, "a gradient SLERP, by `--mergekit`", ["--mergekit", recipe], recipe, 10)
+
+
+def against_mergekit(bench, job, arguments, recipe, ratio):
+    out = bench.folder / "out"
+    commands = {"ours": [PTREE, "merge", *arguments, "-o", out]}
     if mergekit := os.environ.get("MERGEKIT"):
         flags = "--no-write-model-card --no-copy-tokenizer"
         commands["peer"] = f"{mergekit} {recipe} {out} {flags} && sync"
     costs = bench.race(commands, outputs=[out], runs=1)
     if mergekit:
-        bench.faster(job, costs["ours"], costs["peer"], "mergekit", 25)
+        bench.faster(job, costs["ours"], costs["peer"], "mergekit", ratio)
     else:
-        bench.row(job, f"{costs['ours'].seconds:.2f} s; MERGEKIT is not set", "≥ 25 ×", False)
+        bench.row(job, f"{costs['ours'].seconds:.2f} s; MERGEKIT is not set", f"≥ {ratio} ×", False)
     bench.within(job, costs["ours"], 200 * MiB)

@@ -1,12 +1,9 @@
-"""task, ties, dare, slerp and the average, against plain numpy and against mergekit."""
-
-from pathlib import Path
+"""task, ties, dare, slerp and the average, against plain numpy."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
-from safetensors.numpy import load_file
 
 import ptreecli as pt
 from ptreecli.arrays import windows
@@ -14,7 +11,6 @@ from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.scratch import Scratch
 from tests.support import assert_same, normal, saved
 
-MERGEKIT = Path(__file__).parents[1] / "fixtures" / "mergekit"
 BF16 = ml_dtypes.bfloat16
 
 
@@ -86,24 +82,6 @@ def test_every_method_is_plain_numpys_rounded_once(data, method, shape, allowanc
     half_step = float(ml_dtypes.finfo(found.dtype).eps) / 2
     slack = 1e-12 if found.dtype == float else 2e-7 * max(abs(wanted).max(), 3)
     np.testing.assert_allclose(found.astype(float), wanted, rtol=half_step, atol=slack)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("task", "--weights 0.7,-0.4"),
-        ("ties", "--weights 1,2 --density 0.3"),
-        ("slerp", "--weights 3,1"),
-    ],
-)
-def test_mergekit_agrees(ptree, tmp_path, name, options):
-    base, a, b, theirs = (MERGEKIT / f"{each}.safetensors" for each in ("base", "a", "b", name))
-    options = [*options.split(), *["--base", base] * (name != "slerp")]
-    ptree("merge", a, b, "--method", name, *options, "-o", tmp_path / "out.safetensors")
-    ours, wanted = load_file(tmp_path / "out.safetensors"), load_file(theirs)
-    assert ours.keys() == wanted.keys()
-    for key in wanted:
-        np.testing.assert_allclose(ours[key], wanted[key], rtol=1e-6, atol=2e-8, err_msg=key)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -11,6 +11,7 @@ from ptreecli.cli.options.command import Command
 from ptreecli.cli.options.common import LOCATION, gathered
 from ptreecli.cli.options.writing import writing_options
 from ptreecli.cli.render import terminal
+from ptreecli.cli.render.layered import print_layers
 from ptreecli.cli.render.written import note_remarks, note_steps, print_converted
 from ptreecli.editing.arithmetic.methods import DEFAULT_DENSITY, METHODS, Combined
 from ptreecli.errors import MergeError
@@ -23,7 +24,7 @@ from ptreecli.tree.paths import Path, listing
 
 
 @click.command(cls=Command)
-@click.argument("sources", metavar="CKPT...", nargs=-1, required=True, type=LOCATION)
+@click.argument("sources", metavar="CKPT...", nargs=-1, type=LOCATION)
 @click.option(
     "--output", "-o", "target", metavar="OUT", type=LOCATION, help="By default, `merged`."
 )
@@ -49,6 +50,12 @@ from ptreecli.tree.paths import Path, listing
     help="Fold a PEFT adapter in.",
 )
 @click.option("--last", type=int, metavar="N", help="For --average: the last N steps of one run.")
+@click.option(
+    "--mergekit",
+    metavar="FILE.yml",
+    type=LOCATION,
+    help="Take inputs, method and values from mergekit's file.",
+)
 @gathered("how", Merging)
 @writing_options
 def merge(
@@ -68,6 +75,7 @@ def merge(
       ptree merge run/ --average --last 5 -o soup.zarr
       ptree merge base/ --lora adapter/ -o tuned/
       ptree merge math/ code/ --method ties --base base/ --density 0.3 -o both/
+      ptree merge --mergekit slerp.yml -o blend/
     """
 
     started = time.monotonic()
@@ -87,12 +95,14 @@ def merge(
     if as_json:
         terminal.print_json(merged.to_json())
         return
+    if request.output.dry_run and not isinstance(merged.combined, Union | Combined):
+        print_layers(merged.combined)
     print_converted(merged.converted, time.monotonic() - started)
     if terminal.is_quiet():
         return
     if isinstance(merged.combined, Union):
         _print_changes(merged.combined)
-    else:
+    elif isinstance(merged.combined, Combined):
         _print_arithmetic(merged.combined)
     if merged.folded:
         _print_paths("folded into", merged.folded.folded)

@@ -12,7 +12,7 @@ from ptreecli.arrays.deferred import np
 from ptreecli.editing.arithmetic import formulas, scaling
 from ptreecli.editing.arithmetic.roles import is_counter, is_random_key, lora_factors
 from ptreecli.editing.quantized import check_plain, is_matrix
-from ptreecli.errors import RefusalError, UsageError
+from ptreecli.errors import UsageError
 from ptreecli.lazy.derived import StatisticArray
 from ptreecli.lazy.elementwise import Formula
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
@@ -157,7 +157,7 @@ def combine(
     if factors := lora_factors(computed):
         message = "LoRA's A and B would be merged apart, which is not the merge of what they do"
         hint = "Give PEFT's folders of the adapters, or fold each into its base with `lora` first."
-        raise RefusalError(message, code="lora-factors", path=factors[0], hint=hint)
+        refuse("lora-factors", message, path=factors[0], hint=hint)
     return Combined(tree, method, computed, copied)
 
 
@@ -205,8 +205,10 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         gains = [1 / density if method.rescale else 1 for density in densities]
         drop = formulas.Drop(densities, gains, seeds, first.shape)
     formula: Formula
-    if method.name == "sum":
-        used = [as_leaf(np.reshape(weights or [0.0], (-1, *spread))), *(used or [first])]
+    if not used:
+        used, formula = [first, as_leaf(np.zeros(spread))], formulas.Scaled()
+    elif method.name == "sum":
+        used.insert(0, as_leaf(np.reshape(weights, (-1, *spread)).astype(float)))
         formula = formulas.Weighted(dtype)
     elif method.name in ("task", "dare"):
         formula = formulas.TaskArithmetic(weights, dtype, drop)

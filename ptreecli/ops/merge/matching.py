@@ -22,18 +22,22 @@ from ptreecli.storage.locate import locate
 def for_arithmetic(
     inputs: Sequence[Contents], method: Method, config_from: Where | None
 ) -> list[Contents]:
-    for key, file in model_files(inputs[0]).items():
-        is_model = any(each.is_standard for each in weights_among([posixpath.basename(key)]))
-        if is_model and not all(file.is_same(each.files.get(key, file)) for each in inputs):
-            message = "holds weights that differ between the inputs, and that would not be merged"
-            hint = "Leave it out with `drop`, and merge those files by themselves."
-            refuse("unmerged", message, file=f"{inputs[0].sources[0]}/{key}", hint=hint)
+    check_unmerged(inputs)
     source = None
     if config_from is not None and differ(inputs):
         source = open_supplier(locate(config_from)).contents
         source = source if Tokenizer(source) else None
     has_base = method.has_base
     return by_token(with_heads(inputs), has_base=has_base, weights=method.weights, source=source)
+
+
+def check_unmerged(inputs: Sequence[Contents]) -> None:
+    for key, file in model_files(inputs[0]).items():
+        is_model = any(each.is_standard for each in weights_among([posixpath.basename(key)]))
+        if is_model and not all(file.is_same(each.files.get(key, file)) for each in inputs):
+            message = "holds weights that differ between the inputs, and that would not be merged"
+            hint = "Leave it out with `drop`, and merge those files by themselves."
+            refuse("unmerged", message, file=f"{inputs[0].sources[0]}/{key}", hint=hint)
 
 
 def for_overwriting(inputs: Sequence[Contents]) -> list[Contents]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptreecli.editing.arithmetic.methods import Combined, Input, Method, combine
 from ptreecli.editing.contents import joined
 from ptreecli.errors import UsageError
+from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
@@ -18,12 +19,15 @@ from ptreecli.ops.convert.editing import prepared
 from ptreecli.ops.merge.adapters import check_unmixed, fold_adapters, open_with_adapters
 from ptreecli.ops.merge.matching import for_arithmetic, for_overwriting
 from ptreecli.ops.merge.union import Union, union
-from ptreecli.ops.open import Where
+from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.runs.metrics import METRICS
 from ptreecli.ops.runs.steps import last_steps
 from ptreecli.ops.unread import unread_objects
 from ptreecli.ops.write.write import output_format
 from ptreecli.storage.locate import locate
+
+if TYPE_CHECKING:
+    from ptreecli.ops.merge.mergekit.run import Layered
 
 
 class Merging(NamedTuple):
@@ -38,10 +42,11 @@ class Merging(NamedTuple):
     seed: int | None = None
     lora: Sequence[str] = ()  # Each is `ADAPTER` or `ADAPTER=SCALE`.
     last: int | None = None  # The inputs are so many steps from the end of a run.
+    mergekit: str | None = None  # A file that names the inputs, the method and its values.
 
 
 class Merged(NamedTuple):
-    combined: Union | Combined
+    combined: Union | Combined | Layered
     folded: Folded | None
     converted: Converted
 
@@ -54,6 +59,8 @@ def merge(
     sources: Sequence[Where], target: Where | None, how: Merging, request: Conversion
 ) -> Merged:
     """The output is by default `merged`, in the format of the base or else of the first input."""
+    if how.mergekit is not None:
+        return _by_recipe(how.mergekit, sources, target, how, request)
     if how.last is not None:
         if len(sources) != 1 or request.selection.step is not None:
             raise UsageError("`last` takes one run, and no `step`")
@@ -91,9 +98,34 @@ def merge(
     if how.lora:
         folded = fold_adapters(contents, adapters)
         contents, inputs = folded.contents, [*inputs, *[each for each, _ in adapters]]
+    format = inputs[count - 1 if adapter else 0].format
+    return Merged(combined, folded, _written(contents, inputs, target, request, format))
+
+
+def _by_recipe(
+    file: str, sources: Sequence[Where], target: Where | None, how: Merging, request: Conversion
+) -> Merged:
+    from ptreecli.ops.merge.mergekit.run import run_recipe  # Only this needs a YAML parser.
+
+    if sources or how._replace(mergekit=None, seed=None, lora=()) != Merging():
+        raise UsageError("`mergekit` takes the inputs, the method and its values from the file")
+    contents, inputs, layered = run_recipe(file, how.seed or 0, request)
+    contents, folded = _without_metrics(contents), None
+    if how.lora:
+        folded = fold_adapters(contents, open_with_adapters([], how.lora, Selection())[1])
+        contents = folded.contents
+    return Merged(layered, folded, _written(contents, inputs, target, request, "safetensors"))
+
+
+def _written(
+    contents: Contents,
+    inputs: Sequence[Checkpoint],
+    target: Where | None,
+    request: Conversion,
+    default: str,
+) -> Converted:
     # Its loader reads a model folder only as a folder, and only in its own format.
     is_model = not contents.files.keys().isdisjoint([*CONFIGS, MODULES])
-    default = inputs[-1 if adapter else 0].format
     if default not in WRITABLE or (default == "torch" and not is_model):
         default = "safetensors" if is_model else "zarr"
     name = "" if target is None else locate(target).name
@@ -102,7 +134,7 @@ def merge(
         is_folder = is_model and format in ("safetensors", "torch")
         target = "merged" + ("" if is_folder else WRITABLE[format].suffix)
     request = request._replace(output=request.output._replace(format=format))
-    return Merged(combined, folded, edit_and_write(contents, inputs, target, request))
+    return edit_and_write(contents, inputs, target, request)
 
 
 def _without_metrics(contents: Contents) -> Contents:
