@@ -128,6 +128,7 @@ def diff(
     structure: bool = False,
     atol: float | None = None,
     rtol: float | None = None,
+    dequantize: bool = False,
     step: int | str | None = None,
     subtree: Texts | None = None,
     select: Texts = (),
@@ -141,7 +142,7 @@ def diff(
     Without a tolerance, values must agree bit for bit. Two `subtree`s are one for each side.
     """
     sources = [first, second]
-    checks = diffing.Comparing(structure, atol, rtol, _texts(subtree or ()))
+    checks = diffing.Comparing(structure, atol, rtol, _texts(subtree or ()), dequantize)
     selection = Selection(step, None, _texts(select), _texts(drop))
     executor = Resources(parse_size(max_memory), jobs, client).executor(sources)
     return Result(**diffing.to_json(diffing.compare(sources, checks, selection, executor)))

@@ -46,6 +46,13 @@ def test_a_fault_fails_the_step_with_an_annotation(action):
     assert out.startswith("::error file=b.safetensors,title=ptree non-finite::")
 
 
+@pytest.mark.parametrize(("kind", "words"), [("inspect", "1 array"), ("diff", "1 not finite")])
+def test_a_report_goes_into_the_summary(action, tmp_path, monkeypatch, kind, words):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    assert action(paths="a *", against="b.safetensors", summary=kind)[0] == 0
+    assert words in (tmp_path / "summary.md").read_text()
+
+
 def test_more_options(action):
     options = {"against": "b.safetensors", "arguments": "--drop\nw\n", "finite": "true"}
     assert action(paths="*.safetensors", **options)[0] == 0

@@ -199,7 +199,7 @@ def test_validate_and_diff_say_what_they_did_not_look_at(ptree, step):
         "rng",
     ]
     assert "not checked: data, rng" in ptree("validate", step).out
-    assert "not config, data, rng" in ptree("diff", step, step).err
+    assert "not compared: config, data, rng" in ptree("diff", step, step).err
 
 
 def test_a_damaged_companion_in_a_native_checkpoint_is_found(ptree, step, tmp_path):

@@ -20,6 +20,11 @@ inputs:
   strict:
     description: Fail on warnings too.
     default: "false"
+  summary:
+    description: >-
+      Put a report on each path in the job's summary: `inspect`, `log`, or `diff` from the
+      checkpoint that `against` names.
+    default: ""
   arguments:
     description: More options for `ptree validate`, one word a line.
     default: ""
@@ -40,6 +45,7 @@ runs:
         INPUT_QUICK: ${{ inputs.quick }}
         INPUT_FINITE: ${{ inputs.finite }}
         INPUT_STRICT: ${{ inputs.strict }}
+        INPUT_SUMMARY: ${{ inputs.summary }}
         INPUT_ARGUMENTS: ${{ inputs.arguments }}
         INPUT_PTREE: ${{ inputs.ptree }}
       run: bash "$GITHUB_ACTION_PATH/validate.sh"

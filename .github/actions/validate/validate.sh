@@ -45,4 +45,14 @@ while IFS=$' \t' read -r line; do
     if [ -e "$line" ]; then paths+=("$line"); else paths+=($line); fi
 done <<<"${INPUT_PATHS//$'\r'/}"
 
+# The verdict is validate's, so a report that cannot be made, or a difference, fails nothing.
+for path in ${INPUT_SUMMARY:+"${paths[@]}"}; do
+    case $INPUT_SUMMARY in
+        inspect | log) inputs=("$path") ;;
+        diff) inputs=("$INPUT_AGAINST" "$path") ;;
+        *) echo "::error::The input 'summary' must be inspect, diff or log." && exit 2 ;;
+    esac
+    "$ptree" "$INPUT_SUMMARY" --report markdown -- "${inputs[@]}" >>"$GITHUB_STEP_SUMMARY" || true
+done
+
 exec "$ptree" validate "${options[@]}" -- ${paths[@]+"${paths[@]}"}

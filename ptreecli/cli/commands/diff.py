@@ -8,8 +8,8 @@ from ptreecli.cli.options.command import Command
 from ptreecli.cli.options.common import LOCATION, gathered, output_options
 from ptreecli.cli.options.reading import pattern_options, step_option
 from ptreecli.cli.options.running import cluster_options
-from ptreecli.cli.render import terminal
 from ptreecli.cli.render.diff import print_comparison
+from ptreecli.cli.report import report_option, reporter
 from ptreecli.ops.diff.request import Comparing, compare, to_json
 from ptreecli.ops.open import Selection
 from ptreecli.ops.resources import Resources
@@ -22,6 +22,10 @@ from ptreecli.ops.resources import Resources
 @click.option(
     "--rtol", type=float, metavar="X", help="Allow this difference, relative to the second."
 )
+@click.option(
+    "--dequantize", is_flag=True, help="Compare the weights that quantised ones stand for."
+)
+@report_option
 @click.option("--summary", is_flag=True, help="Show only what changed most, on one screen.")
 @step_option
 @click.option(
@@ -40,24 +44,27 @@ def diff(
     selection: Selection,
     resources: Resources,
     summary: bool,
+    report: str | None,
     as_json: bool,
 ) -> None:
     """Show how two checkpoints differ, whatever their formats.
 
-    Without a tolerance, values must agree bit for bit. Exits with 1 if anything differs.
+    Without a tolerance, values must agree bit for bit. Configs, tokenizers, chat templates and
+    zarr attributes count too. Exits with 1 if anything differs.
 
     \b
     Examples:
       ptree diff run/1000 run/2000
       ptree diff run/ model.safetensors --subtree params --atol 1e-6
       ptree diff base/ tuned/ --summary
-      ptree diff base/ tuned/ --structure
+      ptree diff base/ adapter/ --report html > diff.html
     """
 
+    show = reporter(report, as_json)
     comparison = compare(sources, checks, selection, resources.executor(sources))
-    if as_json:
-        terminal.print_json(to_json(comparison))
+    if show:
+        show(" → ".join(sources), to_json(comparison))
     else:
         print_comparison(comparison, checks, summary=summary)
-    if comparison.changes:
+    if not comparison.is_equal:
         raise SystemExit(1)

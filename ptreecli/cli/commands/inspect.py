@@ -8,8 +8,9 @@ from ptreecli.cli.options.command import Command
 from ptreecli.cli.options.common import LOCATION, output_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.running import running_options
-from ptreecli.cli.render import terminal, tree as tree_view
+from ptreecli.cli.render import tree as tree_view
 from ptreecli.cli.render.stats import print_statistics
+from ptreecli.cli.report import report_option, reporter
 from ptreecli.ops.inspect import inspect as operation
 from ptreecli.ops.open import Selection
 from ptreecli.ops.resources import Resources
@@ -23,6 +24,7 @@ from ptreecli.tree.stored import map_leaves
 @click.option("--walk", is_flag=True, help="List the visits: roles, cases, lengths and presence.")
 @click.option("--stats", is_flag=True, help="Read each array, and give statistics of its values.")
 @click.option("--digest", is_flag=True, help="Read each array, and give its SHA-256.")
+@report_option
 @reading_options
 @running_options
 @output_options
@@ -33,6 +35,7 @@ def inspect(
     walk: bool,
     stats: bool,
     digest: bool,
+    report: str | None,
     selection: Selection,
     resources: Resources,
     as_json: bool,
@@ -50,16 +53,17 @@ def inspect(
       ptree inspect ckpt/ --json --digest > ckpt.lock.json
     """
 
-    if stats and (walk or depth) and not as_json:
+    show = reporter(report, as_json)
+    if stats and (walk or depth) and not show:
         raise click.UsageError("--stats lists every array, so --walk and --depth do not apply.")
     inspection = operation.inspect(source, selection, resources, digest=digest, stats=stats)
     checkpoint = inspection.checkpoint
-    if (noted := inspection.encodings) and not as_json:
+    if (noted := inspection.encodings) and not show:
         checkpoint.tree = map_leaves(
             checkpoint.tree, lambda at, x: x.annotated(encoding=noted[at]) if at in noted else x
         )
-    if as_json:
-        terminal.print_json(inspection.to_json())
+    if show:
+        show(source, inspection.to_json())
     elif stats:
         tree_view.print_heading(checkpoint)
         print_statistics(checkpoint, inspection.summaries, flat=flat)

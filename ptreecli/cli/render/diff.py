@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from ptreecli.cli.render import terminal
 from ptreecli.cli.render.charts import figure, sparkline, thinned
 from ptreecli.cli.render.columns import Column, print_columns, styled
 from ptreecli.ops.diff.changes import Change, describe, fold_changes
+from ptreecli.ops.diff.companions import FileChange
 from ptreecli.ops.diff.diff import Comparison, movements
 from ptreecli.ops.diff.distance import Distance
 from ptreecli.ops.diff.request import Comparing, not_compared, size_of
@@ -18,7 +20,7 @@ from ptreecli.tree.layers import Fold, fold
 from ptreecli.tree.values import shape_of
 from ptreecli.units import plural, some
 
-_MOST_MOVED = 5
+_MOST_MOVED, _MOST_OF_A_FILE = 5, 20
 _SUMMARY_ROWS = 4, 10  # Of other changes, and of changed arrays.
 _SPARKLINE_CELLS = 16
 _KIND, _FIGURE = Column({"fg": "yellow"}), Column(right=True)
@@ -26,13 +28,28 @@ _KIND, _FIGURE = Column({"fg": "yellow"}), Column(right=True)
 
 def print_comparison(comparison: Comparison, checks: Comparing, *, summary: bool) -> None:
     if names := not_compared(comparison):
-        terminal.note(f"only the trees are compared, and not {some(names)}")
+        terminal.note(f"not compared: {some(names)}", as_it_is=True)
+    _print_files(comparison.files, _SUMMARY_ROWS[0] if summary else _MOST_OF_A_FILE)
     if comparison.changes:
         _print_changes(comparison, summary)
+    elif comparison.files:
+        click.echo(f"{plural(len(comparison.files), 'change')}; the leaves are equal")
     elif not terminal.is_quiet():
         how = "within the tolerance" if checks.tolerance else "bit for bit"
         leaves = plural(comparison.compared - len(comparison.unreadable), "leaf", "leaves")
         click.echo(f"equal {'in structure' if checks.structure else how}: {leaves}")
+
+
+def _print_files(changes: Sequence[FileChange], most: int) -> None:
+    for file, group in itertools.groupby(changes, lambda each: each.file):
+        rows = [
+            (f"  {kind}", name, " -> ".join("(none)" if x is None else x[:200] for x in sides))
+            for _, kind, name, *sides in group
+        ]
+        click.echo(styled(terminal.printable(file), bold=True))
+        print_columns([_KIND, Column(), Column(wraps=True)], rows[:most])
+        _print_rest(rows, most)
+    click.echo(nl=bool(changes))
 
 
 def _print_changes(comparison: Comparison, summary: bool) -> None:
@@ -42,9 +59,9 @@ def _print_changes(comparison: Comparison, summary: bool) -> None:
     rows = [(each.members[0].kind, each.label, _describe_fold(each)) for each in folds]
     scalars = fold((c.path, None, c) for c in values if not shape_of(c.first))
     rows += [("values", each.label, _describe_scalars(each.members)) for each in scalars]
-    arrays = [change for change in values if shape_of(change.first)]
-    if len(arrays) == 1:  # There is nothing to rank.
-        rows.append(("values", arrays[0].path.quoted(), _describe_array(arrays.pop())))
+    arrays = [c for c in changes if c.distance and c.distance.differing and shape_of(c.first)]
+    if len(arrays) == 1 and (only := arrays.pop()).kind == "values":  # There is nothing to rank.
+        rows.append(("values", only.path.quoted(), _describe_array(only)))
     most = _SUMMARY_ROWS if summary else (None, None)
     print_columns([_KIND, Column(elastic=summary), Column(wraps=True)], rows[: most[0]])
     _print_rest(rows, most[0])
@@ -127,6 +144,7 @@ def _describe_fold(folded: Fold[Change]) -> str:
     text = f"{first} -> {second}"
     if change.distance:
         total = Distance.total(each.distance for each in folded.members if each.distance)
+        text += ", in the common part" * (change.kind == "shape")
         text += f", {_describe_distance(total, size_of(change) * count)}"
     return text
 

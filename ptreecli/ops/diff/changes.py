@@ -39,6 +39,11 @@ class Change(NamedTuple):
     def sides(self) -> tuple[str, str]:
         return describe(self.first), describe(self.second)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the elements that both sides have."""
+        return tuple(map(min, shape_of(self.first), shape_of(self.second)))
+
 
 def pair_up(first: Any, second: Any) -> tuple[list[Pair], list[Change]]:
     """The leaves that agree in all but perhaps their values, and every other difference."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ from ptreecli.errors import UsageError, warn
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
+from ptreecli.lazy.views import SlicedArray
+from ptreecli.ops.diff import companions
 from ptreecli.ops.diff.changes import Change, narrow_together, pair_up, same_value
+from ptreecli.ops.diff.companions import FileChange
 from ptreecli.ops.diff.distance import Distance, Tolerance
 from ptreecli.ops.diff.pairs import ArrayPair
 from ptreecli.ops.diff.values import distances
@@ -22,6 +26,7 @@ from ptreecli.tree.align import compare
 from ptreecli.tree.layers import by_layer
 from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import Path, natural_key
+from ptreecli.tree.values import shape_of
 
 
 class Comparison(NamedTuple):
@@ -30,6 +35,12 @@ class Comparison(NamedTuple):
     changes: list[Change]
     compared: int  # The leaves that both have.
     unreadable: list[Path]  # Those among them that ptree cannot read, and so cannot compare.
+    files: Sequence[FileChange] = ()
+    compared_files: Sequence[str] = ()
+
+    @property
+    def is_equal(self) -> bool:
+        return not (self.changes or self.files)
 
 
 class Movement(NamedTuple):
@@ -52,10 +63,12 @@ def diff(
     tolerance: Tolerance | None = None,
     structure_only: bool = False,
     subtrees: Sequence[str] = (),
+    dequantize: bool = False,
 ) -> Comparison:
     first, second = open_all(
         sources, Selection(selection.step), with_companions=True, needs_all=False
     )
+    _as_loaded(first, second, dequantize=dequantize)
     _narrow(first, second, selection, subtrees)
     for checkpoint in (first, second):
         checkpoint.insist_on(checkpoint.tree)
@@ -68,7 +81,27 @@ def diff(
         found += [Change(path, "values", a, b) for path, a, b in alike]
         found = _with_distances(found, tolerance, executor)
     found.sort(key=lambda change: natural_key(change.path))
-    return Comparison(first, second, found, compared, unreadable)
+    sides = first.contents, second.contents
+    is_whole = not (structure_only or subtrees or selection.select)
+    files, names = companions.file_changes(*sides) if is_whole else ([], [])
+    one, other = map(companions.attributes, sides)
+    files += companions.attribute_changes(one, other, *sides)
+    return Comparison(first, second, found, compared, unreadable, files, names)
+
+
+def _as_loaded(first: Checkpoint, second: Checkpoint, *, dequantize: bool) -> None:
+    """An adapter beside a model stands for that model with it folded in."""
+    from ptreecli.models.adapter import is_adapter
+
+    for each in (first, second) if dequantize else ():
+        from ptreecli.models.quantization import dequantized
+
+        each.contents = dequantized(each.contents, None)
+    if is_adapter(second.contents) and not is_adapter(first.contents):
+        from ptreecli.models.refit import refit
+        from ptreecli.models.tuned import fold
+
+        second.contents = refit(fold(first.contents, [(second, 1.0)]).contents, ())
 
 
 def _narrow(
@@ -105,11 +138,12 @@ def _hint_at_sides(subtree: str, wholes: Sequence[Any], parts: Sequence[Any]) ->
 def _with_distances(
     candidates: list[Change], tolerance: Tolerance | None, executor: Executor
 ) -> list[Change]:
-    """Read the leaves that have one shape, and drop the candidates whose values turn out equal."""
+    """Read what both sides have of each leaf, and drop the candidates that turn out equal."""
     pairs = {
-        n: (path, ArrayPair(as_leaf(a), as_leaf(b)))
-        for n, (path, kind, a, b, _) in enumerate(candidates)
-        if kind in ("values", "dtype") and _has_elements(a) and _has_elements(b)
+        n: (change.path, ArrayPair(*[_common(x, change) for x in (change.first, change.second)]))
+        for n, change in enumerate(candidates)
+        if _has_elements(change.first) and _has_elements(change.second)
+        if change.kind != "shape" or _is_resized(change)
     }
     totals = dict(zip(pairs, distances([*pairs.values()], tolerance, executor), strict=True))
     changes = []
@@ -118,6 +152,17 @@ def _with_distances(
         if kind != "values" or (total.differing if total else not same_value(a, b)):
             changes.append(Change(path, kind, a, b, total))
     return changes
+
+
+def _is_resized(change: Change) -> bool:
+    """Along one axis, as a vocabulary grows. A transposed array has no rows in common."""
+    one, other = shape_of(change.first), shape_of(change.second)
+    return len(one) == len(other) and sum(map(operator.ne, one, other)) == 1 and all(change.shape)
+
+
+def _common(side: Any, change: Change) -> ArrayLeaf:
+    leaf = as_leaf(side)
+    return SlicedArray(leaf, [*map(range, change.shape)]) if change.kind == "shape" else leaf
 
 
 def _has_elements(leaf: Any) -> bool:

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.engine.executor import Executor
-from ptreecli.errors import UsageError, warn
-from ptreecli.formats.checkpoint import Checkpoint
+from ptreecli.errors import UsageError
 from ptreecli.formats.contents import by_folder
-from ptreecli.formats.zarr.attributes import fields_of
-from ptreecli.lazy.leaf import arrays_of
 from ptreecli.ops.diff.changes import Change
 from ptreecli.ops.diff.diff import Comparison, diff, movements
 from ptreecli.ops.diff.distance import Distance, Tolerance
 from ptreecli.ops.open import Selection, Where
-from ptreecli.tree.paths import Path, listing
 
 
 class Comparing(NamedTuple):
@@ -25,6 +20,7 @@ class Comparing(NamedTuple):
     atol: float | None = None
     rtol: float | None = None
     subtree: Sequence[str] = ()  # One for both sides, or one for each.
+    dequantize: bool = False
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -41,46 +37,27 @@ class Comparing(NamedTuple):
 def compare(
     sources: Sequence[Where], checks: Comparing, selection: Selection, executor: Executor
 ) -> Comparison:
-    found = diff(
+    return diff(
         sources,
         selection,
         executor,
         tolerance=checks.tolerance,
         structure_only=checks.structure,
         subtrees=checks.subtree,
-    )
-    if found.unreadable:
-        message = f"ptree cannot read these, and did not compare them: {listing(found.unreadable)}"
-        warn(message)
-    if _attributes(found.first) != _attributes(found.second):
-        message = "their zarr attributes or dimension names differ, which the result does not count"
-        warn(message)
-    return found
-
-
-def _attributes(checkpoint: Checkpoint) -> str:
-    """Those of the root are the metadata, which formats keep in different ways."""
-    groups = {
-        str(Path.of(keys)): each for keys, each in checkpoint.contents.attributes.items() if keys
-    }
-    arrays = {
-        str(path): fields_of(leaf)
-        for path, leaf in arrays_of(checkpoint.tree, lambda leaf: any(leaf.facts))
-    }
-    return json.dumps(
-        {name: each for name, each in (groups | arrays).items() if each}, sort_keys=True
+        dequantize=checks.dequantize,
     )
 
 
 def not_compared(comparison: Comparison) -> list[str]:
-    """All that lies beside the two trees."""
+    """All that was neither of the trees nor among the files that count."""
     names = set[str]()
     for checkpoint in (comparison.first, comparison.second):
-        files = by_folder(dict.fromkeys(checkpoint.contents.files, ""))
+        compared = comparison.compared_files
+        files = by_folder(dict.fromkeys(checkpoint.contents.files.keys() - compared, ""), compared)
         names.update(
             checkpoint.attachments, (each.name for each in [*files, *checkpoint.contents.left_out])
         )
-    return sorted(names)
+    return sorted(names | {path.quoted() for path in comparison.unreadable})
 
 
 def to_json(comparison: Comparison) -> dict[str, Any]:
@@ -103,8 +80,9 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
     ]
     unread = [list(path.keys) for path in comparison.unreadable]
     return {
-        "equal": not changes,
+        "equal": comparison.is_equal,
         "changes": changes,
+        "files": [each._asdict() for each in comparison.files],
         "moved": moved,
         "unreadable": unread,
         "not_compared": not_compared(comparison),
@@ -122,4 +100,4 @@ def _figures(distance: Distance, elements: int) -> dict[str, Any]:
 
 
 def size_of(change: Change) -> int:
-    return int(getattr(change.first, "size", 1))
+    return math.prod(change.shape)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.ops.diff import companions
 from ptreecli.tree import encoding
 from ptreecli.tree.nodes import Json, Opaque, Record
 from ptreecli.tree.paths import Path
@@ -25,7 +28,12 @@ def leaf_fields(leaf: Any) -> dict[str, Any]:
     """`kind`, `dtype`, `shape` and `value`, and whatever else the source recorded."""
     if isinstance(leaf, ArrayLeaf):
         role = "fixed" if leaf.fixed else "position"
-        described = {"dtype": leaf.element.name, "shape": list(leaf.shape), "role": role}
+        described: dict[str, Any] = {
+            "dtype": leaf.element.name,
+            "shape": list(leaf.shape),
+            "role": role,
+        }
+        described["bytes"] = leaf.nbytes
         return {"kind": "array", **_BLANK, **leaf.facts.notes, **described}
     for hollow, kind in _HOLLOW_KINDS:
         if isinstance(leaf, hollow):
@@ -51,7 +59,16 @@ def listing(checkpoint: Checkpoint, more: Mapping[Path, Mapping[str, Any]]) -> d
             for path, leaf in checkpoint.leaves()
         ],
         "nodes": _nodes(checkpoint.tree),
+        "attributes": companions.attributes(checkpoint.contents),
+        "files": _files(checkpoint) if any("sha256" in each for each in more.values()) else {},
     }
+
+
+def _files(checkpoint: Checkpoint) -> dict[str, str]:
+    if checkpoint.contents.is_part:
+        return {}
+    account(with_files := copy.copy(checkpoint))
+    return companions.digests(with_files.contents)
 
 
 def _nodes(tree: Any) -> list[dict[str, Any]]:

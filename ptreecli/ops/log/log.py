@@ -19,7 +19,7 @@ from ptreecli.ops.runs.steps import Space, read_steps, run_at
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 from ptreecli.tree.nodes import Opaque
-from ptreecli.tree.paths import Path
+from ptreecli.tree.paths import Path, natural_key
 
 
 class Entry(NamedTuple):
@@ -46,6 +46,8 @@ class Log(NamedTuple):
         return next((entry for entry in self.entries if entry.non_finite), None)
 
     def to_json(self) -> dict[str, Any]:
+        drifts = {entry.step: entry.weights.layers for entry in self.entries if entry.weights}
+        layers = sorted({layer for each in drifts.values() for layer in each}, key=natural_key)
         steps = [
             {
                 "step": entry.step,
@@ -53,6 +55,7 @@ class Log(NamedTuple):
                 "metrics": entry.metrics,
                 "norm": entry.weights and entry.weights.norm,
                 "drift": entry.weights and entry.weights.drift,
+                "layer_drift": [*map(own.get, layers)] if (own := drifts.get(entry.step)) else None,
                 "non_finite": entry.non_finite,
                 "damage": entry.damage,
             }
@@ -63,6 +66,7 @@ class Log(NamedTuple):
             first = {"step": entry.step, "paths": [list(p.keys) for p in entry.weights.non_finite]}
         return {
             "steps": steps,
+            "layers": [list(path.keys) for path in layers],
             "first_non_finite": first,
             "passed_over": list(self.passed_over),
             "set_aside": list(self.set_aside),

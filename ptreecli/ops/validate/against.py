@@ -7,10 +7,11 @@ import itertools
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ptreecli.arrays.deferred import np
-from ptreecli.errors import FETCH_AGAIN, FormatError, reporting
+from ptreecli.errors import FETCH_AGAIN, FormatError, PtreeError, reporting
 from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import DAMAGED, Checkpoint
 from ptreecli.formats.common.probe import Probe
@@ -18,6 +19,7 @@ from ptreecli.formats.common.shards import is_index
 from ptreecli.formats.detect.examine import examine, run_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.limits import MAX_MANIFEST_BYTES, check_limit
+from ptreecli.ops.diff import companions
 from ptreecli.ops.diff.changes import Change, describe, fold_changes, key_type, pair_up, same_value
 from ptreecli.ops.open import Selection, Where, open_all
 from ptreecli.ops.validate import lock_file
@@ -54,7 +56,8 @@ class Reference(NamedTuple):
         if step is not None and not run_of(examine(location)):
             step = None
         (checkpoint,) = open_all([where], Selection(step))
-        return cls(location, LockFile(checkpoint.tree, False, checkpoint.format, None, {}))
+        labels = companions.attributes(checkpoint.contents)
+        return cls(location, LockFile(checkpoint.tree, False, checkpoint.format, None, {}, labels))
 
     def as_checkpoint(self) -> Checkpoint:
         """A new one each time, for the reading options to narrow."""
@@ -119,9 +122,9 @@ class Matching:
                 for path, wanted, actual in self._alike
                 if not self._has_content(wanted, actual, digests)
             ]
-            extras = list(self._changed_extras())
+            extras = [*self._changed_extras(), *self._changed_files()]
         folds = fold_changes(changes, self._wanted, self._checkpoint.tree)
-        return [*map(self._finding, folds), *extras]
+        return [*map(self._finding, folds), *self._changed_attributes(), *extras]
 
     def _has_content(self, wanted: Any, actual: Any, digests: Mapping[Path, str]) -> bool:
         if not isinstance(wanted, Listed):
@@ -134,6 +137,30 @@ class Matching:
         except OverflowError:
             return False
         return wanted.sha256 in (None, hashlib.sha256(data).hexdigest())
+
+    def _changed_attributes(self) -> Iterator[Finding]:
+        contents, listed = self._checkpoint.contents, self._reference.lock.attributes
+        now = json.loads(_as_listed(companions.attributes(contents))) if listed else {}
+        wanted = json.loads(_as_listed(listed))
+        for path, _, name, should, actual in companions.attribute_changes(wanted, now, contents):
+            message = (
+                f"{name} of {path} is {actual or 'missing'}, and should be {should or 'absent'}"
+            )
+            yield self._error("wrong-attribute", message, self._checkpoint.location)
+
+    def _changed_files(self) -> Iterator[Finding]:
+        contents, listed = self._checkpoint.contents, self._reference.lock.files
+        with suppress(PtreeError):  # A file that cannot be read has its own finding.
+            now = companions.digests(contents) if listed and not contents.is_part else {}
+            for key in companions.comparable(listed, now):
+                if listed.get(key) != now.get(key):
+                    message = "differs from the lock file's" if key in now else "is missing"
+                    message = message if key in listed else "is not expected"
+                    yield self._error("wrong-file", message, f"{self._checkpoint.location}/{key}")
+
+    def _error(self, code: str, message: str, file: object) -> Finding:
+        hint = f"If this is meant, update {self._reference.location}."
+        return Finding("error", code, message, str(file), hint=hint)
 
     def _changed_extras(self) -> Iterator[Finding]:
         """Another format keeps other metadata, so only a checkpoint of the same one is asked."""

@@ -59,6 +59,8 @@ class LockFile(NamedTuple):
     format: str | None
     step: int | None
     extras: Mapping[str, Any]  # `metadata` and `attachments`, if it has them.
+    attributes: Mapping[str, Mapping[str, Any]] = {}
+    files: Mapping[str, str] = {}  # The digests of a model's configs, tokenizer and templates.
 
 
 def parse(data: bytes, file: object) -> LockFile:
@@ -84,6 +86,8 @@ def _lock_file(document: Any) -> LockFile:
         document.get("format"),
         step if type(step) is int else None,
         {name: document[name] for name in ("metadata", "attachments") if name in document},
+        {path: dict(each) for path, each in document.get("attributes", {}).items()},
+        dict(document.get("files", {})),
     )
 
 

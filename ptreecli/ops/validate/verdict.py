@@ -152,7 +152,9 @@ class Validator(NamedTuple):
             yield f"{summary}: read in full, and held against {proof}"
         if self.reference:
             what = "structure and content" if with_content else "structure (not content)"
-            rest = "; the files beside the tree are not" if checkpoint.contents.files else ""
+            has_files = with_content and self.reference.lock.files
+            is_spare = checkpoint.contents.files and not has_files
+            rest = "; the files beside the tree are not" if is_spare else ""
             yield f"{what} compared with {self.reference.location}{rest}"
 
 

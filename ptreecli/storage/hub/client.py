@@ -34,6 +34,10 @@ class UnreachableError(StorageError):
     """The Hub gave no answer, so its cache may have to do."""
 
 
+class _StatusError(Exception):
+    """Its arguments are the status and the headers of an answer."""
+
+
 def attempt(file: object, request: Callable[[], Answer], *, is_patient: bool = True) -> Answer:
     """Run `request`, and again if the connection breaks or the server falters or asks us to wait.
 
@@ -51,8 +55,8 @@ def attempt(file: object, request: Callable[[], Answer], *, is_patient: bool = T
         except (requests.exceptions.InvalidHeader, UnicodeError):
             hint = f"The token may hold a stray character: {_LOG_IN}."
             raise StorageError("the request cannot be sent", file=file, hint=hint) from None
-        except requests.HTTPError as error:
-            status, headers = error.response.status_code, error.response.headers
+        except _StatusError as error:
+            status, headers = error.args
             if status < 500 and status != 429:
                 raise _refusal(status, headers, file) from None
             reason = "that is its rate limit" if status == 429 else "it is faltering"
@@ -89,8 +93,8 @@ class Download(RangedReader):
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         try:
             response = _get(address, headers, is_hub=_is_hub(address))
-        except requests.HTTPError as error:
-            if _is_hub(address) or error.response.status_code != 403:
+        except _StatusError as error:
+            if _is_hub(address) or error.args[0] != 403:
                 raise
             self._addresses.pop(self._url, None)
             raise ConnectionError("the signed address has expired") from None
@@ -102,7 +106,7 @@ class Download(RangedReader):
 
 
 def _is_hub(url: str) -> bool:
-    return urlsplit(url)[:2] == urlsplit(constants.ENDPOINT)[:2]
+    return urlsplit(url)[:2] == urlsplit(str(constants.ENDPOINT))[:2]
 
 
 def _get(url: str, headers: Mapping[str, str], *, is_hub: bool) -> requests.Response:
@@ -115,7 +119,7 @@ def _get(url: str, headers: Mapping[str, str], *, is_hub: bool) -> requests.Resp
     )
     if not response.ok:
         response.close()
-        response.raise_for_status()
+        raise _StatusError(response.status_code, response.headers)
     return response
 
 
