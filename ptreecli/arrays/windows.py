@@ -79,14 +79,15 @@ def slab_shape(shape: Shape, limit: int) -> Shape:
 
 def slabs(window: Window, limit: int) -> Iterator[Window]:
     """Cut `window` into boxes of at most `limit` elements that follow one another in C order."""
-    if 0 < volume(window) <= limit:
-        yield window
+    if (count := volume(window)) <= max(limit, 1):
+        yield from [window] if count else []
         return
-    shape = extents(window)
-    slab = slab_shape(shape, limit)
-    for index in cells(whole(shape), slab):
-        inner = zip(cell_window(index, slab, shape), window, strict=True)
-        yield tuple([(at + a, at + b) for (a, b), (at, _) in inner])
+    (start, stop), rest = window[0], window[1:]
+    if step := max(limit, 1) // (count // (stop - start)):
+        for at in range(start, stop, step):
+            yield ((at, min(at + step, stop)), *rest)
+    else:
+        yield from (((at, at + 1), *x) for at in range(start, stop) for x in slabs(rest, limit))
 
 
 def flat_index(index: tuple[int, ...], shape: Shape) -> int:
@@ -99,8 +100,9 @@ def flat_index(index: tuple[int, ...], shape: Shape) -> int:
 
 def flat_range(window: Window, shape: Shape) -> tuple[int, int]:
     """The shortest range of C-order places that covers a non-empty window."""
-    first = flat_index(tuple([start for start, _ in window]), shape)
-    last = flat_index(tuple([stop - 1 for _, stop in window]), shape)
+    first = last = 0
+    for (start, stop), extent in zip(window, shape, strict=True):
+        first, last = first * extent + start, last * extent + stop - 1
     return first, last + 1
 
 

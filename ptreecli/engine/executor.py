@@ -35,7 +35,7 @@ def no_progress(total: int) -> AbstractContextManager[Advance]:
 def _keep_freed_blocks() -> None:
     """glibc returns freed memory to the system, so that each block's temporaries are faulted in
     anew. Once it has seen a large block freed, it keeps up to twice as much."""
-    bytes(8 * MiB)
+    bytes(12 * MiB)
 
 
 class _CancelledError(Exception):

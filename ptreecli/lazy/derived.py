@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeAlias
 
+from ptreecli import kernels
 from ptreecli.arrays import windows
 from ptreecli.arrays.casting import widened
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import BY_TAG, ElementType
 from ptreecli.arrays.windows import Shape, Window
-from ptreecli.lazy.elementwise import slab_limit
-from ptreecli.lazy.leaf import ArrayLeaf, fused_limit
+from ptreecli.lazy.elementwise import fused_limit, slab_limit
+from ptreecli.lazy.leaf import ArrayLeaf, operand_sizes
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.team import Shared, Spread
 
@@ -50,15 +51,16 @@ class StatisticArray(ArrayLeaf):
         return repr(self._statistic)
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
-        values = scratch.team.once(self, functools.partial(self._compute, scratch.block), scratch)
+        values = scratch.team.once(self, functools.partial(self._compute, scratch), scratch)
         out[...] = values[windows.selector(window)]
 
-    def _compute(self, block: int, spread: Spread) -> Array:
-        first, count = self.inputs[0], slab_limit(block)
-        if getattr(self._statistic, "is_fused", False):
-            count = fused_limit(block, self.inputs) or count
+    def _compute(self, scratch: Scratch, spread: Spread) -> Array:
+        first, count = self.inputs[0], slab_limit(scratch.block)
+        is_fused = kernels.in_use != "numpy" and getattr(self._statistic, "is_fused", False)
+        if is_fused and (sizes := operand_sizes(self.inputs)):
+            count = fused_limit(scratch.kernel_block, sizes)
         slabs = [*first.regions(count * first.element.size)]
-        step = max(_BLOCKS_IN_A_PORTION * block // (count * first.element.size), 1)
+        step = max(_BLOCKS_IN_A_PORTION * scratch.block // (count * first.element.size), 1)
         portions = [slabs[at : at + step] for at in range(0, len(slabs), step)]
 
         def sweep(zeros: Array, visit: Visit) -> Array:

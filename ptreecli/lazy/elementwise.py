@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ptreecli import kernels
@@ -18,6 +18,11 @@ def slab_limit(block: int) -> int:
     """How many elements to compute with at a time: a block of doubles. Fewer would stay in the
     processor's cache, but lose more than that in handing the interpreter from thread to thread."""
     return max(block // 8, 1)
+
+
+def fused_limit(block: int, sizes: Sequence[int]) -> int:
+    """The same for a kernel, whose inputs have elements of these sizes: three blocks in all."""
+    return max(3 * block // max(sum(sizes), 6), 1)
 
 
 class Formula(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from ptreecli.lazy.elementwise import (
     Formula,
     Identity,
     Loss,
+    fused_limit,
     refuse_losses,
     slab_limit,
     warn_of_flushes,
@@ -165,9 +167,13 @@ class ArrayLeaf(Shaped):
         for leaf in self.inputs:
             yield from leaf.sources()
 
+    def block_bytes(self, scratch: Scratch) -> int:
+        """How much of it is best read at a time."""
+        return scratch.block
+
     def blocks(self, window: Window, scratch: Scratch) -> Iterator[tuple[Window, Array]]:
         """`window` in C order, a block at a time. Each block is overwritten by the next."""
-        limit = max(scratch.block // self.element.size, 1)
+        limit = max(self.block_bytes(scratch) // self.element.size, 1)
         if 0 < windows.volume(window) <= limit:
             yield window, self.block(window, scratch)
             return
@@ -262,7 +268,7 @@ class ElementwiseArray(ArrayLeaf):
         if isinstance(self.formula, Identity):
             return super().operand_size
         is_single = getattr(self.formula, "dtype", None) == "float32"
-        return 4 if is_single and self._fused_limit(1) else None
+        return 4 if is_single and self._is_fused else None
 
     def operand(self, window: Window, scratch: Scratch) -> Array:
         if isinstance(self.formula, Identity):  # That rounding was asked for.
@@ -274,11 +280,12 @@ class ElementwiseArray(ArrayLeaf):
 
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
         # A formula may hold a block of each input.
-        small = slab_limit(scratch.block * 8 // max(len(self.inputs), 8))
-        large = element_type(out.dtype).tag in _KERNEL_TYPES and self._fused_limit(scratch.block)
-        for slab in windows.slabs(window, large or small):
+        limit = small = slab_limit(scratch.block * 8 // max(len(self.inputs), 8))
+        if self._is_fused:
+            limit = fused_limit(scratch.kernel_block, self._operand_sizes)
+        for slab in windows.slabs(window, limit):
             part = out if slab is window else out[windows.selector(slab, window)]
-            if not large:
+            if not self._is_fused:
                 self._round(slab, self._operands(slab, scratch), part, scratch)
                 continue
             blocks = [*self._operands(slab, scratch)]
@@ -293,11 +300,19 @@ class ElementwiseArray(ArrayLeaf):
                 cut = ((x[at] if x.ndim == self.ndim else x).copy() for x in blocks)
                 self._round(piece, cut, part[at], scratch)
 
-    def _fused_limit(self, block: int) -> int | None:
-        """Of the inputs, only a few factors with an axis of their own may have another shape."""
+    def block_bytes(self, scratch: Scratch) -> int:
+        return scratch.kernel_block if self._is_fused else scratch.block
+
+    @functools.cached_property
+    def _operand_sizes(self) -> list[int]:
+        """Empty if no kernel takes them. Factors, which have an axis of their own, do not count."""
         arrays = [leaf for leaf in self.inputs if leaf.ndim <= self.ndim]
         fits = hasattr(self.formula, "fused") and all(x.shape == self.shape for x in arrays)
-        return fused_limit(block, arrays) if fits else None
+        return operand_sizes(arrays) if fits and self.element.tag in _KERNEL_TYPES else []
+
+    @property
+    def _is_fused(self) -> bool:
+        return kernels.in_use != "numpy" and bool(self._operand_sizes)
 
     def _needed(self, window: Window, leaf: ArrayLeaf) -> Window:
         return window if leaf.shape == self.shape else windows.broadcast(window, leaf.shape)
@@ -325,13 +340,9 @@ class ElementwiseArray(ArrayLeaf):
             scratch.losses[Loss(overflowed, self.element.name, self._label, self.size)] += count
 
 
-def fused_limit(block: int, inputs: Sequence[ArrayLeaf]) -> int | None:
-    """How many elements of each input to hand to a kernel at a time, if one can take them. Kernels
-    need no temporaries, and the fewer the calls, the less the GIL is held."""
+def operand_sizes(inputs: Sequence[ArrayLeaf]) -> list[int]:
     sizes = [leaf.operand_size or 0 for leaf in inputs]
-    if kernels.in_use == "numpy" or not all(sizes):
-        return None
-    return max(3 * block // max(sum(sizes), 6), 1)
+    return sizes if all(sizes) else []
 
 
 def cast(leaf: ArrayLeaf, element: ElementType, label: str | None = None) -> ArrayLeaf:

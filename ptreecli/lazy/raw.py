@@ -103,13 +103,10 @@ class RawArray(ArrayLeaf):
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
         source, start, length = self.span
         reader = scratch.reader(source)
-        if (
-            out.nbytes == length
-            and out.shape == self.shape
-            and not self._strides
-            and out.flags.c_contiguous
-        ):
-            reader.read_into(start, bytes_of(out))
+        first, stop = windows.flat_range(window, self.shape)
+        is_run = stop - first == out.size and stop * out.itemsize <= length
+        if is_run and not self._strides and out.flags.c_contiguous:
+            reader.read_into(start + first * out.itemsize, bytes_of(out))
         else:
             gather(
                 functools.partial(self._read_part, reader), self.strides, window, out, scratch.block

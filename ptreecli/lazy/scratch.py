@@ -21,9 +21,9 @@ _OPEN_FILES = 4
 _REMEMBERED = 64
 
 
-def block_size(allowance: int) -> int:
+def block_size(allowance: int, most: int = 2 * MiB) -> int:
     """How many bytes to move at a time. A few such blocks are alive at once."""
-    return max(min(allowance // 16, 2 * MiB), 16)
+    return max(min(allowance // 16, most), 16)
 
 
 def is_large(chunk_bytes: int, block: int) -> bool:
@@ -43,6 +43,8 @@ class Scratch:
         self, allowance: int = 64 * MiB, spill_folder: str | None = None, team: Team | None = None
     ) -> None:
         self.allowance, self.block = allowance, block_size(allowance)
+        self.kernel_block = block_size(allowance, 4 * MiB)
+        """Kernels need no temporaries, and the fewer their calls, the less the GIL is held."""
         self.team, self._is_alone = team or Team(spill_folder), team is None
         self._readers, self._stream_readers = _OpenFiles(_OPEN_FILES), _OpenFiles(_most_streams())
         self._held: OrderedDict[Chunk, InMemory | _Stream] = OrderedDict()

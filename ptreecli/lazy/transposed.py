@@ -55,7 +55,7 @@ class TransposedArray(ArrayLeaf):
     def fill(self, window: Window, out: Array, scratch: Scratch) -> None:
         inner, key = self._inner(window), self._key or self
         # A sweep asks for about a block at a time. Anything else may well be the only read.
-        sweeping = scratch.block // 4 <= out.nbytes <= scratch.block
+        sweeping = scratch.block // 4 <= out.nbytes <= 2 * scratch.kernel_block
         if self._is_cheap(inner, scratch.block) or (scratch.team.is_new(key) and not sweeping):
             self._fill_directly(inner, out, scratch)
             return

@@ -138,9 +138,6 @@ class TaskArithmetic(NamedTuple):
         return None
 
 
-Dare = TaskArithmetic
-
-
 def _random_bits(seed: int, places: Array) -> Array:
     """The outputs of SplitMix64 (Steele et al., 2014), which can be had in any order."""
     bits: Array = places * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)

@@ -19,7 +19,7 @@ from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.formats.zarr.chunking import FILE_BYTES, kept_layout, new_layout
 from ptreecli.formats.zarr.compression import compressed
 from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
-from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Payload, crc32c
+from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Payload, add_checksums, crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.zstd_frames import FrameCheck
@@ -135,7 +135,8 @@ class _FileStep(Step):
             advance(0)
 
     def _buffer(self, scratch: Scratch) -> Array:
-        most = min(scratch.block // self._layout.element.size, math.prod(self._layout.file))
+        block = self._array.leaf.block_bytes(scratch)
+        most = min(block // self._layout.element.size, math.prod(self._layout.file))
         return np.empty(max(most, 1), self._layout.element.numpy)
 
 
@@ -152,6 +153,11 @@ class _EncodeFile(_FileStep):
         for group in windows.slabs(held, at_once):
             window = _scaled(group, chunk)
             block = self._padded(window, buffer, scratch) if at_once else None
+            if block is not None and self._are_end_to_end(block):
+                file.append(_indices(group), bytes_of(block))
+                inside = windows.intersect(window, self.parts[0].window) or ()
+                advance(windows.volume(inside) * block.itemsize)
+                continue
             for index in _indices(group):
                 if block is None:
                     file.encode(index, self._pieces(index, scratch, advance))
@@ -159,6 +165,11 @@ class _EncodeFile(_FileStep):
                     cell = windows.selector(windows.cell_window(index, chunk), window)
                     file.encode(index, [bytes_of(np.asarray(bits_of(block)[cell], order="C"))])
                 advance(self._data_bytes(index))
+
+    def _are_end_to_end(self, block: Array) -> bool:
+        """Whether its bytes are those of its chunks, as they are stored."""
+        chunk, codecs = self._layout.chunk, self._layout.encoding.codecs
+        return not codecs and windows.slab_shape(block.shape, math.prod(chunk)) == chunk
 
 
 def _scaled(window: Window, cell: Shape) -> Window:
@@ -237,6 +248,17 @@ class _ChunkFile:
             self._write(piece)
         self._end_chunk(index, checksum)
 
+    def append(self, indices: Iterable[Index], data: memoryview) -> None:
+        """Several uncompressed chunks in one write, which waits for the GIL only once."""
+        size = self._layout.chunk_bytes
+        stored = np.empty(len(data) // size * (size + CHECKSUM_BYTES), np.uint8).data
+        add_checksums(data, size, stored)
+        self._sink.write(stored)
+        for number, index in enumerate(indices):
+            self._size += size + CHECKSUM_BYTES
+            at = number * (size + CHECKSUM_BYTES) + size
+            self._note_chunk(index, struct.unpack_from("<I", stored, at)[0])
+
     def copy(self, index: Index, chunk: Chunk, scratch: Scratch, advance: Advance) -> int:
         """Append a stored chunk without decoding it. Returns the progress that it reported."""
         payload = Payload(chunk, scratch.reader(chunk.span.source), always_sum=True)
@@ -264,6 +286,9 @@ class _ChunkFile:
 
     def _end_chunk(self, index: Index, checksum: int) -> None:
         self._write(struct.pack("<I", checksum))
+        self._note_chunk(index, checksum)
+
+    def _note_chunk(self, index: Index, checksum: int) -> None:
         self._checksums.append(checksum)
         within = tuple([i % n for i, n in zip(index, self._counts, strict=True)])
         at = windows.flat_index(within, self._counts) * INDEX_ENTRY_BYTES

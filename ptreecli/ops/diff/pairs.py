@@ -15,7 +15,7 @@ from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.units import MiB
 
-_BLOCK_BYTES = MiB  # Smaller ones cost more calls, and larger ones leave the processor's cache.
+BLOCK_BYTES = MiB  # Smaller ones cost more calls, and larger ones leave the processor's cache.
 
 
 class ArrayPair(ArrayLeaf):
@@ -33,7 +33,7 @@ class ArrayPair(ArrayLeaf):
         tiles = [
             leaf.tile
             for leaf in self.inputs
-            if math.prod(leaf.tile) < leaf.size or any(leaf.pins(whole, _BLOCK_BYTES))
+            if math.prod(leaf.tile) < leaf.size or any(leaf.pins(whole, BLOCK_BYTES))
         ]
         return tuple(map(max, zip(*tiles, strict=True))) if tiles else self.inputs[0].tile
 
@@ -52,11 +52,11 @@ class ArrayPair(ArrayLeaf):
 
 
 def side_by_side(
-    part: Part, scratch: Scratch, advance: Advance
+    part: Part, scratch: Scratch, advance: Advance, most: int = BLOCK_BYTES
 ) -> Iterator[tuple[Window, list[Array]]]:
     """A flat block of each array of a pair, or of a single array. The next ones overwrite them."""
     sides = part.leaf.inputs if isinstance(part.leaf, ArrayPair) else (part.leaf,)
-    limit = max(min(scratch.block, _BLOCK_BYTES) // max([x.element.size for x in sides]), 1)
+    limit = max(min(scratch.block, most) // max([x.element.size for x in sides]), 1)
     if 0 < windows.volume(part.window) <= limit:
         blocks = [side.block(part.window, scratch).ravel() for side in sides]
         yield part.window, blocks

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from ptreecli.arrays import windows
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.engine.executor import Executor
 from ptreecli.engine.scan import parts_of, read_rows, scan
@@ -19,7 +20,7 @@ from ptreecli.ops.diff.distance import (
     measure,
     measure_fused,
 )
-from ptreecli.ops.diff.pairs import side_by_side
+from ptreecli.ops.diff.pairs import BLOCK_BYTES, side_by_side
 
 Found = tuple[Distance, bool]
 """Also whether all was measured: equal blocks before the first change may have been passed over."""
@@ -48,13 +49,16 @@ def _compare(
 ) -> Found:
     measured: list[Distance] = []
     is_whole, buffers = True, Buffers()
-    for window, (a, b) in side_by_side(part, scratch, advance):
+    for window, (a, b) in side_by_side(part, scratch, advance, scratch.block):
         if lazily and not measured and a.dtype == b.dtype and _same_bytes(a, b):
             is_whole = False
         elif found := tolerance is None and a.size >= SINGLE_FROM and measure_fused(a, b, window):
             measured.append(found)
         else:
-            measured += measure(a[None], b[None], window, tolerance, buffers)
+            at = 0  # numpy does better with less at a time.
+            for slab in windows.slabs(window, BLOCK_BYTES // max(a.itemsize, b.itemsize)):
+                rows = None, slice(at, at := at + windows.volume(slab))
+                measured += measure(a[rows], b[rows], slab, tolerance, buffers)
     return Distance.total(measured), is_whole
 
 
@@ -70,4 +74,5 @@ def _compare_rows(tolerance: Tolerance | None, parts: list[Part], scratch: Scrat
 
 def _same_bytes(first: Array, second: Array) -> bool:
     word = np.uint8 if first.nbytes % 8 else np.uint64
-    return bool((first.view(word) == second.view(word)).all())
+    a, b = first.view(word), second.view(word)
+    return bool((a[:8] == b[:8]).all() and (a == b).all())
