@@ -143,6 +143,8 @@ def test_weights_that_were_saved_apart_do_not_go_into_one_tensor(tmp_path):
     with pytest.raises(RefusalError, match=r"2\.weight.* is tied to .*0\.weight"):
         pt.load(path, into=model.state_dict())
     assert torch.equal(model[0].bias, network(1)[0].bias)
+    with pytest.raises(RefusalError, match="tied"):
+        pt.load(saved(tmp_path / "b", [W, -W]), into=[W * 0] * 2)
     model[2].weight = nn.Parameter(model[2].weight.clone())
     pt.load(path, into=model.state_dict())
     torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)

@@ -35,6 +35,7 @@ from ptreecli.tree.branches import is_empty
 from ptreecli.tree.cursor import Walk
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import leaves, map_leaves, plain
+from ptreecli.tree.values import is_array
 
 
 def load(
@@ -177,6 +178,8 @@ class _Reading(NamedTuple):
                 tie = plan[path].leaf.facts.tie or path.quoted()
             elif self.placement is not None and is_tensor(template):
                 tie = None
+            elif self.fills and is_array(template) and isinstance(plan[path], OneWindow):
+                tie = tie or id(template)
             originals[path] = first.setdefault(tie or path, path)
         others = {path: plan[at].leaf for path, at in originals.items() if at != path}
         tied = [(path, plan[path].leaf, plan[path].windows()) for path in others]
