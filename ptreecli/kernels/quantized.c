@@ -79,7 +79,18 @@ KERNEL(round_to_codes, "rrrwiii") {
     return 0;
 }
 
-KERNEL(scale_codes, "rrrrwii") {
+/* Shifted, a code is the float16 of a 256th of its value, which processors widen by themselves. */
+INLINE void from_fp8(const uint8_t *codes, size_t n, float *tile) {
+    uint16_t halves[TILE];
+    FOR(i, n) {
+        uint16_t size = codes[i] & 0x7F, sign = codes[i] & 0x80;
+        halves[i] = sign << 8 | size << 7 | (-(size == 0x7F) & 0x7C00);
+    }
+    widen(&(Arg){.data = (uint8_t *)halves, .type = F16}, 0, n, tile);
+    FOR(i, n) tile[i] *= 256;
+}
+
+KERNEL(scale_codes, "rrrrwiii") {
     REQUIRE(fits(&arg[4], &arg[2], arg[5].integer, arg[6].integer));
     size_t count = arg[5].integer, group = arg[6].integer, groups = groups_in(count, group);
     size_t rows = arg[4].size / 4 / count, stride = arg[0].size / rows, bits = 1;
@@ -93,7 +104,9 @@ KERNEL(scale_codes, "rrrrwii") {
         const uint8_t *data = arg[0].data + row * stride + start * bits / 8;
         any_f32 *out = (any_f32 *)arg[4].data + row * count + start;
         float tile[TILE];
-        if (bits == 8) FOR(i, size) tile[i] = table[data[i]];
+        if (bits == 8 && arg[7].integer == FP8) from_fp8(data, size, tile);
+        else if (bits == 8 && arg[7].integer == INT8) FOR(i, size) tile[i] = (int8_t)data[i];
+        else if (bits == 8) FOR(i, size) tile[i] = table[data[i]];
         else if (bits == 4) FOR(i, (size + 1) / 2) memcpy(tile + 2 * i, pairs[data[i]], 8);
         else FOR(i, size) {
             size_t first = i * bits, last = first + bits - 1;

@@ -61,7 +61,9 @@ def scaled(
     """`(table[code] - zero) * scale` for the first `count` codes in each row of `stream`."""
     out = np.empty((*stream.shape[:-1], count), np.float32)
     data, factors = np.ascontiguousarray(stream).view(np.uint8), _for_each_row(out, scales)
-    _scale_codes(data, table, factors, _for_each_row(out, zeros), out, count, group)
+    # To work the usual values out is quicker than to look them up.
+    kind = next((n for n, code in enumerate(ROUNDED) if table is values_of(code)), -1)
+    _scale_codes(data, table, factors, _for_each_row(out, zeros), out, count, group, kind)
     return out
 
 
@@ -108,8 +110,9 @@ def _round_to_codes(
 
 @kernel
 def _scale_codes(
-    data: Array, table: Array, scales: Array, zeros: Array, out: Array, count: int, group: int
+    data: Array, table: Array, scales: Array, zeros: Array, out: Array, *sizes: int
 ) -> int:
+    count, group, _ = sizes
     table.take(unpacked(data, len(table).bit_length() - 1)[..., :count], out=out)
     if zeros.size:
         out -= _spread(zeros, count, group)

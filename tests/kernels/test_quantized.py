@@ -38,6 +38,12 @@ def test_scaling(shape, group, bits, has_zeros, random):
     assert_all_agree(lambda: grid.scaled(stream, table, count, group, scales, zeros))
 
 
+@given(st.sampled_from(grid.ROUNDED))
+def test_the_value_of_every_code(code):
+    stream, table = np.arange(256, dtype=np.uint8), grid.values_of(code)
+    assert_all_agree(lambda: grid.scaled(stream, table, 256, 256, np.ones(1)))
+
+
 @given(shapes, seeds)
 def test_sums_of_squares(shape, random):
     first, second = (random.normal(size=(2, *shape)) * 1e30).astype("f4")
