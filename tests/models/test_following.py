@@ -184,6 +184,29 @@ class TestWhatWouldNotLoad:
         torch.testing.assert_close(logits(out), logits(llama, skipping=3))
 
 
+class TestMerging:
+    def test_configs_that_compute_otherwise_need_a_choice(self, ptree, refused, llama, tmp_path):
+        other, out = made(tmp_path / "other", hidden_act="gelu"), tmp_path / "out"
+        job = ("merge", llama, other, "--average", "-o", out)
+        assert 'hidden_act is "silu"' in refused(
+            "stale-config", out, *job, "--config=use_cache=false"
+        )
+        for choice in ("--config=hidden_act=gelu", f"--config-from={other}"):
+            ptree(*job, choice, "--force")
+            assert loaded(out).config.hidden_act == "gelu"
+
+    def test_an_older_spelling_is_no_difference(self, ptree, refused, llama, tmp_path, out):
+        other = made(tmp_path / "other", without=("rope_parameters", "mlp_bias", "head_dim"))
+        older = {"rope_theta": 10000.0, "rope_scaling": None, "attention_dropout": 0.1}
+        older = config_of(other) | older | {"max_position_embeddings": 512, "trainer": "mine"}
+        job = ("merge", llama, other, "--average", "-o", out)
+        filled(other, {"config.json": older | {"rope_theta": 5e5}})
+        assert "rope_theta" in refused("stale-config", out, *job)
+        filled(other, {"config.json": older})
+        ptree(*job)
+        assert config_of(out) == config_of(llama)
+
+
 def test_a_cast_spares_what_transformers_keeps_in_float32(ptree, out):
     model = FIXTURES / "field/cast_router_bias/model"
     ptree("convert", model, out, FOLDER, "--cast=bf16")

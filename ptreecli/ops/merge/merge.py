@@ -12,6 +12,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
+from ptreecli.models.alike import check_alike
 from ptreecli.models.joined_adapters import is_lora, join_adapters
 from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
@@ -85,6 +86,8 @@ def merge(
         combined = Combined(adapter.tree, method, [path for path, _ in adapter.arrays], [])
     elif method:
         method.check_base(how.base is not None)
+        if request.output.config_from is None:
+            check_alike(given, request.output.config)
         given = for_arithmetic(given, method, request.output.config_from)
         trees = [each.tree for each in given]
         names = [str(each.location) for each in inputs]
