@@ -220,7 +220,8 @@ class ConfigFollower:
                     self._set_tie(False, needed=True)
                 elif before and were_one(name, source):
                     message = f"{name} differs from {source}, and {TIE} cannot untie only these"
-                    self.doubts.append(Doubt(message, (TIE,), "Edit both alike."))
+                    hint = "Edit both alike, or go on: transformers 5 loads them apart, unlike 4."
+                    self.doubts.append(Doubt(message, (TIE,), hint))
 
     def _set_tie(self, is_tied: bool, *, needed: bool) -> None:
         for section in sections(self._config) if needed else ():

@@ -103,7 +103,7 @@ class Parameters:
             if layout == (None, None, None, False, False):
                 return found
             # Before transformers 5, a model's parameters were the arrays that it stores.
-            for same in (x for x in found if (x.expert, x.part) == (each.expert, each.part)):
+            for same in () if name in self._slots else found:
                 if same._replace(stored=name) == each:
                     return [_PLAIN._replace(stored=same.stored, loaded=name)]
         return [_PLAIN._replace(stored=name, loaded=name)] if name in self._slots else []
@@ -112,13 +112,17 @@ class Parameters:
         if not (tensors := self.tensors(name)):
             return None
         first, shape = tensors[0], [*self._slots[tensors[0].stored].leaf.shape]
+        count = len({each.expert for each in tensors})
+        if first.is_opaque or len(tensors) != count * (first.part.of if first.part else 1):
+            message = "its loader rearranges it in a way that ptree does not follow"
+            hint = "Fold the adapter with PEFT's merge_and_unload."
+            raise UsageError(message, path=self.path(first.stored), hint=hint)
         if first.transposed:
             shape[-2:] = shape[:-3:-1]
         if (share := first.part or first.holds) and len(shape) >= -share.axis:
             extent = shape[share.axis]
             shape[share.axis] = extent * share.of if first.part else extent // share.of
-        experts = [] if first.expert is None else [len({each.expert for each in tensors})]
-        return (*experts, *shape)
+        return tuple(shape if first.expert is None else [count, *shape])
 
     def vocabulary_axis(self, name: str) -> int | None:
         """The axis that has a row for each token."""
@@ -178,10 +182,6 @@ class Parameters:
         for expert, tensors in experts.items():
             first, slots = tensors[0], [self._slots[each.stored] for each in tensors]
             share = first.part or first.holds
-            if first.is_opaque or len(tensors) != (first.part.of if first.part else 1):
-                message = "its loader rearranges it in a way that ptree does not follow"
-                hint = "Fold the adapter with PEFT's merge_and_unload."
-                raise UsageError(message, path=self.path(first.stored), hint=hint)
             if share is None:
                 slots[0].leaf = change(slots[0].leaf, expert, first.transposed)
                 continue

@@ -85,3 +85,15 @@ def test_an_adapter_from_before_experts_were_stacked(ptree, tmp_path):
     wanted = load_file(base / "model.safetensors")
     wanted[f"{name}.weight"] += 6 / 4 * b @ a
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), wanted)
+
+
+def test_untying_t5s_head_is_refused_and_right_in_transformers_5(ptree, refused, tmp_path):
+    config = t.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    model, out = t.T5ForConditionalGeneration(config), tmp_path / "out"
+    adapter = trained(model, tmp_path / "adapter", target_modules=["lm_head"])
+    merge = ("merge", saved(tmp_path / "base", model), "--lora", adapter, "-o", out)
+    refused("stale-config", out, *merge)
+    ptree(*merge, "--allow", "stale-config")
+    given = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    ours, theirs = loaded(type(model), out), with_adapter(model, adapter)
+    torch.testing.assert_close(ours(**given).logits, theirs(**given).logits)
