@@ -16,19 +16,21 @@ from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, read_config, 
 from ptreecli.lazy.leaf import ArrayLeaf, cast
 from ptreecli.lazy.ties import are_equal
 from ptreecli.models.adapter import PREFIX, Adapter, LowRank, read_adapter
+from ptreecli.models.vocabulary import differ
 from ptreecli.refusals import refuse
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
 _FOLD = "Fold each into its base with `lora`, and merge those models."
 _NOT_SUMS = ("use_dora", "lora_bias", "target_parameters", "trainable_token_indices")
-_SHARED = ("task_type", "ensure_weight_tying", "bias")
+_ELEMENTWISE = ("IA3", "LN_TUNING", "PROMPT_TUNING", "PREFIX_TUNING")  # They merge as models do.
 _RESET = ("layers_to_transform", "layers_pattern", "exclude_modules")
 
 
 def is_lora(contents: Contents) -> bool:
+    """Or another of PEFT's adapters whose change is a product."""
     config = None if CONFIG in contents.files else read_config(contents, ADAPTER_CONFIG)
-    return config is not None and config.get("peft_type") == "LORA"
+    return config is not None and config.get("peft_type") not in _ELEMENTWISE
 
 
 def join_adapters(inputs: Sequence[Checkpoint], method: Method) -> Contents | None:
@@ -78,9 +80,15 @@ def _obstacles(inputs: Sequence[Checkpoint], method: Method) -> Iterator[tuple[s
     for each, config in zip(inputs, configs, strict=True):
         for key in filter(config.get, _NOT_SUMS):
             yield f"an adapter with {key} cannot be joined with another", each.location
-        for key in _SHARED:
-            if (config.get(key) or None) != (configs[0].get(key) or None):
-                yield f"its {key} differs from that of {inputs[0].location}", each.location
+        if config.get("peft_type") != "LORA":
+            yield (
+                f"an adapter of the type {config.get('peft_type')} cannot be joined",
+                each.location,
+            )
+    if len({bool(config.get("ensure_weight_tying")) for config in configs}) > 1:
+        yield "the adapters differ in ensure_weight_tying", None
+    if differ([each.contents for each in inputs]):
+        yield "the adapters have different tokenizers", None
 
 
 def _factors(changes: Sequence[LowRank], rank: int, name: str) -> Sequence[ArrayLeaf | None]:

@@ -1,5 +1,6 @@
 """Adapters merged as adapters, and merged model folders, as PEFT and transformers load them."""
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -102,3 +103,9 @@ def test_model_folders_merge_into_a_model_folder(ptree, tmp_path, monkeypatch, f
     ptree("convert", "saved", "a", "--to", format)
     assert "warning" not in ptree("merge", "a", "a", "--average").err
     torch.testing.assert_close(loaded(model, tmp_path / "merged").state_dict(), model.state_dict())
+
+
+def test_other_products_than_loras_are_not_averaged_apart(refused, tmp_path):
+    config, out = peft.LoHaConfig(target_modules=["q_proj"]), tmp_path / "out"
+    peft.get_peft_model(llama(), config).save_pretrained(loha := tmp_path / "loha")
+    assert "LOHA" in refused("lora-factors", out, "merge", loha, loha, "--average", "-o", out)

@@ -68,18 +68,20 @@ class Value(NamedTuple):
             raise self.error("is empty")
         return [self._replace(node=node, line=node.start_mark.line + 1) for node in nodes]
 
-    def members(self, known: Collection[str] | None, *needed: str) -> dict[str, Value]:
-        """Those that are not null. With no `known` keys, any is."""
+    def members(
+        self, known: Collection[str] | None, *needed: str, strays: Collection[str] = ()
+    ) -> dict[str, Value]:
+        """Those that are not null. With no `known` keys, any is. Hints leave out `strays`."""
         if not isinstance(self.node, yaml.MappingNode):
             raise self.error(
-                "needs keys with values", f"It takes {', '.join(known or ['tokens'])}."
+                "needs keys with values", f"It takes {', '.join(known)}." if known else None
             )
         yaml.SafeLoader("").flatten_mapping(self.node)
         found = {}
         for key, node in self.node.value:
             name = self._replace(node=key).text()
             found[name] = Value(node, self.file, name, key.start_mark.line + 1)
-            if known is not None and name not in known:
+            if known is not None and name not in (*known, *strays):
                 hint = f"Remove it. Here it knows {', '.join(known)}."
                 found.pop(name).refuse("is a key that ptree does not know", hint)
         found = {name: each for name, each in found.items() if each.node.tag != f"{_TAG}null"}

@@ -133,10 +133,15 @@ def _with_parameters(
     value: Value, method: str, keys: Sequence[str], *needed: str
 ) -> tuple[dict[str, Value], Parameters]:
     """A parameter that the method does not take can change nothing, wherever it stands."""
-    members, taken = value.members((*keys, "parameters", *_PARAMETERS), *needed), METHODS[method]
+    members, taken = (
+        value.members((*keys, "parameters"), *needed, strays=_PARAMETERS),
+        METHODS[method],
+    )
     for name in filter(members.__contains__, taken):
         members[name].refuse("has no effect here", "Move it under parameters, or remove it.")
-    given = members["parameters"].members(_PARAMETERS) if "parameters" in members else {}
+    given = (
+        members["parameters"].members(taken, strays=_PARAMETERS) if "parameters" in members else {}
+    )
     parameters = {}
     for name in filter(given.__contains__, taken):
         if "model" in keys and name not in PER_MODEL:
