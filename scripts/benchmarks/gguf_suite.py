@@ -21,7 +21,7 @@ LLAMA = """
 import json, os, shutil, ml_dtypes, numpy as np
 from safetensors.numpy import save_file
 depth, random = {depth}, np.random.default_rng(0)
-pool = (0.02 * random.standard_normal(1 << 26, np.float32)).astype(ml_dtypes.bfloat16)
+pool = np.tile((0.02 * random.standard_normal(1 << 24, "f")).astype(ml_dtypes.bfloat16), 6)
 layer = dict(q_proj=(2048, 2048), k_proj=(512, 2048), v_proj=(512, 2048), o_proj=(2048, 2048))
 layer = {{"self_attn." + name: shape for name, shape in layer.items()}}
 layer |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (8192, 2048))
@@ -30,7 +30,7 @@ layer |= dict(input_layernorm=(2048,), post_attention_layernorm=(2048,))
 shapes = {{f"layers.{{n}}.{{name}}": shape for n in range(depth) for name, shape in layer.items()}}
 shapes |= dict(embed_tokens=(49152, 2048), norm=(2048,))
 shutil.copytree({base!r}, path + ".part", dirs_exist_ok=True)
-weights = {{f"model.{{name}}.weight": np.resize(pool, shape) for name, shape in shapes.items()}}
+weights = {{f"model.{{name}}.weight": pool[: np.prod(s)].reshape(s) for name, s in shapes.items()}}
 save_file(weights, path + ".part/model.safetensors")
 config = json.load(open(path + ".part/config.json"))
 config |= dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=depth)
@@ -82,11 +82,11 @@ def quantising(bench):
     bench.within(job, costs["ours"], 200 * MiB)
 
 
-def quality(bench):
+def quality(bench, mixes=("q4_k_m", "q5_k_m", "q6_k")):
     source, out, text = hub_model(bench), bench.folder / "out.gguf", bench.folder / "text"
     plain = inputs.converted(source, bench.folder / "smollm2.gguf")
     text.write_text(" ".join(topics["execmodel"].split() + topics["objects"].split()))
-    for mix in "q4_k_m", "q5_k_m", "q6_k":
+    for mix in mixes:
         figures = []
         for command in (
             [PTREE, "convert", source, out, "--quantize", mix],

@@ -31,7 +31,8 @@ _SPLITTERS = {  # By their steps, and by whether a word that is a token skips th
     ((_LLAMA3,), False): "dbrx",
     ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
 }
-_APPROXIMATE = {  # llama.cpp's expressions for these know only the cases of A to Z, and no marks.
+# llama.cpp's expressions for these know only the cases of A to Z, and no marks.
+_APPROXIMATE: dict[object, str] = {
     (("|".join(_CASED) + r"|\p{N}" + _SLASHED,), True): "tekken",
     (("|".join(f"{x}{_SUFFIX}?" for x in _CASED) + r"|\p{N}{1,3}" + _SLASHED,), False): "gpt-4o",
 }
