@@ -1,10 +1,9 @@
 """Saves in the background."""
 
-import gc
+import mmap
 import subprocess
 import sys
 import threading
-import weakref
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 
 import ptreecli as pt
 from ptreecli.errors import UsageError
-from ptreecli.ops.load import read
+from ptreecli.ops.save import background
 from ptreecli.ops.save.request import Save
 from tests.support import assert_same, normal, saved
 
@@ -66,23 +65,14 @@ def test_the_state_may_be_changed_or_donated_at_once(gate, tmp_path, monkeypatch
 
 
 def test_a_run_holds_one_snapshot_at_most(tmp_path, monkeypatch):
-    made, allocate = [], read.aligned_empty
-
-    def allocating(*arguments):
-        assert not any(each() is not None for each in made)
-        made.append(weakref.ref((array := allocate(*arguments)).base))
-        return array
-
-    monkeypatch.setattr(read, "aligned_empty", allocating)
-    tied = torch.tensor(W)
-    gc.disable()
-    try:
-        with pt.Run(tmp_path) as run:
-            for step in range(3):
-                run.save(step, [tied, tied])
-        assert [each() for each in made] == [None] * 3
-    finally:
-        gc.enable()
+    sizes, allocate, tied = [], mmap.mmap, torch.tensor(W)
+    monkeypatch.setattr(background, "_spare", [])
+    monkeypatch.setattr(mmap, "mmap", lambda *given: sizes.append(given[1]) or allocate(*given))
+    with pt.Run(tmp_path) as run:
+        for step in range(3):
+            run.save(step, [tied.add_(1), tied])
+    assert sizes == [W.nbytes]
+    assert_same(run.load(0), [W + 1] * 2)
 
 
 def test_a_failure_is_raised_by_result(tmp_path):
@@ -110,3 +100,11 @@ def test_the_interpreter_waits_and_no_failure_is_lost(tmp_path):
     assert_same(pt.load(tmp_path / "a"), [np.ones(3)])
     assert (second.returncode, second.stdout) == (1, "other hooks ran\n")
     assert "already exists" in second.stderr
+
+
+def test_saves_in_flight_do_not_share_the_memory_that_an_earlier_one_left(tmp_path):
+    pt.save(tmp_path / "first", [np.ones(1 << 20)], background=True).result()
+    trees = [[np.full(n, n, np.int8), np.full((3, 1 << 17), n / 2)] for n in range(4)]
+    for each in [pt.save(tmp_path / str(n), x, background=True) for n, x in enumerate(trees)]:
+        each.result()
+    assert_same([pt.load(tmp_path / str(n)) for n in range(4)], trees)

@@ -21,6 +21,7 @@ from ptreecli.formats.zarr.compression import compressed
 from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
 from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Payload, add_checksums, crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.memory import HeldArray
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.zstd_frames import FrameCheck
 from ptreecli.storage.destination import Destination
@@ -119,12 +120,15 @@ class _FileStep(Step):
 
     def _padded(self, window: Window, buffer: Array, scratch: Scratch) -> Array:
         """`window` of the leaf, with zeros where it reaches past the edge, as zarr wants."""
+        leaf = self._array.leaf
+        if isinstance(leaf, HeldArray) and (view := leaf.view(window)) is not None:
+            return view
         block = buffer[: windows.volume(window)].reshape(windows.extents(window))
         inside = windows.intersect(window, windows.whole(self._layout.shape))
         if inside != window:
             bits_of(block)[...] = np.zeros((), bits_of(block).dtype)
         if inside is not None:
-            self._array.leaf.fill(inside, block[windows.selector(inside, window)], scratch)
+            leaf.fill(inside, block[windows.selector(inside, window)], scratch)
         return block
 
     def _pieces(self, index: Index, scratch: Scratch, advance: Advance) -> Iterator[memoryview]:

@@ -31,15 +31,6 @@ def new_buffers(leaf: ArrayLeaf, needed: Iterable[Window]) -> Buffers:
     return {window: aligned_empty(windows.extents(window), leaf.element) for window in needed}
 
 
-def read_windows(wanted: Sequence[tuple[Path, ArrayLeaf, Iterable[Window]]]) -> dict[Path, Buffers]:
-    """A new buffer for each window."""
-    arrays = [(path, leaf) for path, leaf, _ in wanted]
-    executor = reader_of(arrays)
-    buffers = {path: new_buffers(leaf, needed) for path, leaf, needed in wanted}
-    read_into(arrays, buffers, executor)
-    return buffers
-
-
 def reader_of(arrays: Arrays) -> Executor:
     """Raises for the damage that shows without reading."""
     executor = Executor(remote=is_remote(arrays))

@@ -5,29 +5,35 @@ from __future__ import annotations
 import concurrent.futures.thread
 import contextvars
 import functools
+import itertools
+import mmap
 import operator
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from ptreecli.arrays import windows
+from ptreecli.arrays.deferred import Array, np
 from ptreecli.lazy.leaf import arrays_of
 from ptreecli.lazy.memory import HeldArray
-from ptreecli.ops.load.read import read_windows
+from ptreecli.ops.load.read import read_into, reader_of
 from ptreecli.tree.paths import Path
 
 _unsettled: set[Saving] = set()  # In flight, or failed without anybody's knowing.
 os.register_at_fork(after_in_child=_unsettled.clear)
 _failing_exits: list[_FailingExit] = []
+_spare: list[mmap.mmap] = []  # The last snapshot's memory. New pages take as long as the copy.
 
 
 class Saving:
     """A save in the background."""
 
     def __init__(self, tree: Any, write: Callable[[], object]) -> None:
-        _take_snapshot(tree)
+        memory = _take_snapshot(tree)
         self._outcome = outcome = concurrent.futures.Future[None]()
 
         def run() -> None:
@@ -36,7 +42,7 @@ class Saving:
                 write()
             except BaseException as error:
                 failure = error
-            _drop_snapshot(tree)
+            _drop_snapshot(tree, memory)
             if failure:
                 outcome.set_exception(failure)
             else:
@@ -65,12 +71,13 @@ def settle(saving: Saving) -> None:
         saving.result()
 
 
-def _take_snapshot(tree: Any) -> None:
+def _take_snapshot(tree: Any) -> mmap.mmap | None:
     """Give the arrays in memory shards that their owner cannot change. Tied ones share theirs."""
     sources = (each for _, leaf in arrays_of(tree) for each in leaf.sources())
     held = [leaf for leaf in sources if isinstance(leaf, HeldArray)]
     distinct = {id(leaf.pieces): leaf for leaf in held}
     copies: dict[int, dict[Any, Any]] = {key: {} for key in distinct}
+    memory = None
     for keep in {leaf.pieces.keep for leaf in held}:
         shards = [
             (key, leaf, window)
@@ -81,19 +88,43 @@ def _take_snapshot(tree: Any) -> None:
         if keep:
             arrays = keep([leaf.pieces.shards[window] for _, leaf, window in shards])
         else:
-            read = read_windows([(Path(n), x, [at]) for n, (_, x, at) in enumerate(shards)])
-            arrays = [array for buffers in read.values() for array in buffers.values()]
+            arrays, memory = _copied([(leaf, window) for _, leaf, window in shards])
         for (key, _, window), array in zip(shards, arrays, strict=True):
             copies[key][window] = array
     for leaf, own in [(leaf, copies[id(leaf.pieces)]) for leaf in held]:
         leaf.pieces = leaf.pieces._replace(shards=own, to_host=operator.getitem, keep=None)
+    return memory
 
 
-def _drop_snapshot(tree: Any) -> None:
+def _copied(shards: list[tuple[HeldArray, windows.Window]]) -> tuple[list[Array], mmap.mmap]:
+    """All in one piece of memory, each at a multiple of 64 bytes."""
+    sizes = [windows.volume(window) * leaf.element.size for leaf, window in shards]
+    *starts, total = itertools.accumulate([-(-size // 64) * 64 for size in sizes], initial=0)
+    memory = None
+    with suppress(IndexError):
+        memory = _spare.pop()
+    if memory is None or len(memory) < total:
+        memory = mmap.mmap(-1, max(total, 1), mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    arrays, targets, whole = [], {}, np.frombuffer(memory, np.uint8)
+    for n, ((leaf, window), start, size) in enumerate(zip(shards, starts, sizes, strict=True)):
+        copy = whole[start : start + size].view(leaf.dtype).reshape(windows.extents(window))
+        arrays.append((path := Path(n), leaf))
+        targets[path] = {window: copy}
+    read_into(arrays, targets, reader_of(()))
+    return [copy for each in targets.values() for copy in each.values()], memory
+
+
+def _drop_snapshot(tree: Any, memory: mmap.mmap | None) -> None:
     """Free the copies now, since a traceback may keep the tree alive for long."""
     for _, leaf in arrays_of(tree):
         if isinstance(leaf, HeldArray):
             leaf.pieces = leaf.pieces._replace(shards={})
+    if memory is not None:
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_FREE)  # The system takes the pages back if it needs them.
+            _spare[:] = [memory]
 
 
 @functools.cache

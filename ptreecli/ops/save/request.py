@@ -28,7 +28,12 @@ class Save(NamedTuple):
     revise: Revise = lambda job, _: job
 
     def start(self) -> Saving:
-        return Saving(self.contents.tree, self._replace(path=fixed_path(self.path)).run)
+        output, resources = self.output, self.output.resources
+        if not locate(self.path).store.remote:  # More threads than cores only hold training up.
+            jobs = min(max(os.cpu_count() or 1, 2), 16)
+            output = output._replace(resources=resources._replace(jobs=jobs))
+        later = self._replace(path=fixed_path(self.path), output=output)
+        return Saving(self.contents.tree, later.run)
 
     def run(self) -> None:
         planned = self._run(checked_job(self.contents, self.path, self.output))
