@@ -169,6 +169,8 @@ def _follow(
     """Whether the key is true of the picked layers, now that it has been set where needed."""
     rule, value, count = rules[path], old.get(path), len(origins)
     kind, shift = rule["kind"], rule.get("shift", 0)
+    if not all(map(old.get, rule.get("when", ()))):
+        return True
     if kind == "fixed":
         is_spared = rule.get("end") and origins == [*range(count)]
         is_listed = "unless" in rule and old.stated(rule["unless"]) is not None

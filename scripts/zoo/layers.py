@@ -151,7 +151,8 @@ class Rules:
         plain = self._features({})
         for key, value in self.section.items():
             path = self.above + key
-            if f"${path}" in self.rules or tiny.DEPTH.fullmatch(key) or key in UNSEEN:
+            is_depth = path == self.path or tiny.DEPTH.fullmatch(key)
+            if f"${path}" in self.rules or is_depth or key in UNSEEN:
                 continue
             if type(value) is bool and re.search("layer|depth|scale|alternat|stagger|slid", key):
                 self._flag(path, value, plain)
@@ -321,9 +322,9 @@ class Rules:
                 source, rule = each, rule | {"from": [f"${each}", *found[1:]]}
                 self.rules[f"${each}"] = found[0]
             else:
-                self.rules.setdefault(
-                    f"${each}", {"kind": "fixed", "at": value, "unless": f"${path}"}
-                )
+                fixed = {"kind": "fixed", "at": value, "unless": f"${path}"}
+                fixed |= {"when": [f"${gate}" for gate in gates]} if gates else {}
+                self.rules.setdefault(f"${each}", fixed)
         when = []
         for each, value in (scalars | gates).items():
             if type(value) is bool or each.endswith("sliding_window"):

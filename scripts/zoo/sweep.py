@@ -54,7 +54,7 @@ class Trial:
         configs = [
             tiny.changed(each, dict.fromkeys(self.left_out, ...)) for each in configs
         ] + configs[: 3 * bool(self.left_out)]
-        self.config, self.model = tiny.runnable(self.cls, configs, most=12e6)
+        self.config, self.model = tiny.runnable(self.cls, configs)
         self.given = tiny.inputs(self.model)
         self.logits = tiny.logits(self.model, self.given)
         self.save(self.model, self.base)
@@ -183,8 +183,8 @@ class Trial:
         with safe_open(self.base / "model.safetensors", "pt") as file:
             for name in [*file.keys()]:
                 shape = file.get_slice(name).get_shape()
-                if any(size <= n <= size + 8 for n in shape):
-                    grown = [n + 5 * (size <= n <= size + 8) for n in shape]
+                if any(n - size in (0, 1, 8) for n in shape):
+                    grown = [n + 5 * (n - size in (0, 1, 8)) for n in shape]
                     pads.append(f"{name}={','.join(map(str, grown))}")
         if not pads:
             raise NoJob("no vocabulary")

@@ -362,7 +362,7 @@ def are_close(a, b):
     return a.shape == b.shape and bool((a - b).abs().max() <= 2e-4 * b.abs().max())
 
 
-def runnable(cls, configs, most=6e6):
+def runnable(cls, configs, most=16e6):
     """The first of these configs whose model is small and runs, with that model."""
     errors = []
     for config in configs:
