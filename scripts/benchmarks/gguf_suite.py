@@ -82,11 +82,11 @@ def quantising(bench):
     bench.within(job, costs["ours"], 200 * MiB)
 
 
-def quality(bench, mixes=("q4_k_m", "q5_k_m", "q6_k")):
+def quality(bench):
     source, out, text = hub_model(bench), bench.folder / "out.gguf", bench.folder / "text"
     plain = inputs.converted(source, bench.folder / "smollm2.gguf")
     text.write_text(" ".join(topics["execmodel"].split() + topics["objects"].split()))
-    for mix in mixes:
+    for mix in "q4_k_m", "q5_k_m", "q6_k":
         figures = []
         for command in (
             [PTREE, "convert", source, out, "--quantize", mix],

@@ -239,9 +239,9 @@ def test_a_sliding_window_must_cover_the_context(refused, error, tmp_path):
     ("options", "cause"),
     [
         (["--config", "model_type=gpt2"], "model_type 'gpt2'"),
-        (["--config", "head_dim=16"], "config.json calls for"),
+        (["--config", "head_dim=16", "--allow=stale-config"], "config.json calls for"),
         (["--config", "hidden_size="], "lacks 'hidden_size'"),
-        (["--drop", "model.norm"], "model.norm.weight: is missing"),
+        (["--drop", "model.norm", "--allow=stale-config"], "model.norm.weight: is missing"),
         (["--drop", "tokenizer.json"], "there is no tokenizer.json"),
         (["--drop", "config.json"], "there is no config.json"),
         (["--set", "score.weight=1.0:f32"], "has no score.weight"),
