@@ -48,7 +48,8 @@ class Doubt(NamedTuple):
 
 def numbered(names: Iterable[str], level: int = 0) -> dict[str, Layers]:
     """The names by what stands before their first number, or a later one, and by that number."""
-    pattern, found = re.compile(rf"((?:.*?\.[0-9]+(?=\.)){{{level}}}.*?)\.([0-9]{{1,9}})\."), {}  # type: ignore[var-annotated]
+    pattern = re.compile(rf"((?:.*?\.[0-9]+(?=\.)){{{level}}}.*?)\.([0-9]{{1,9}})\.")
+    found: dict[str, Layers] = {}
     for match in filter(None, map(pattern.match, names)):
         found.setdefault(match[1], {}).setdefault(int(match[2]), []).append(match.string)
     return found
@@ -58,23 +59,18 @@ def stacks(config: Config, names: Iterable[str]) -> list[Stack]:
     """The stacks among these stored names that the config counts. That of the text comes first."""
     keys, names = Keys(config), list(names)
     model = keys.architecture
-    found = (
-        _known_stacks(model, keys, names)
-        if model and model.layers
-        else _guessed_stacks(keys, names)
-    )
+    found = _known(model, keys, names) if model and model.layers else _guessed(keys, names)
     return [each for each in found if type(each.depth) is int and each.depth < _MOST_LAYERS]
 
 
-def _known_stacks(model: Architecture, keys: Keys, names: list[str]) -> Iterator[Stack]:
+def _known(model: Architecture, keys: Keys, names: list[str]) -> Iterator[Stack]:
     levels = {len(re.findall(r"\.\d+\.", n)) for each in model.layers for n in each["stacks"]}
     by_loaded = {}
     for level in levels:
         for name, layers in numbered(names, level).items():
             tensors = filter(None, map(model.tensor, itertools.chain(*layers.values())))
-            for loaded in numbered([t.loaded for t in itertools.islice(tensors, 1)], level) or [
-                name
-            ]:
+            first = [tensor.loaded for tensor in itertools.islice(tensors, 1)]
+            for loaded in numbered(first, level) or [name]:
                 by_loaded[loaded.removeprefix(f"{model.prefix}.")] = name, layers
     for facts in model.layers:
         # Other names for the key win, as in the loader.
@@ -82,12 +78,11 @@ def _known_stacks(model: Architecture, keys: Keys, names: list[str]) -> Iterator
         lists = [keys.stated(path) for path in facts.get("lists", ())]
         for name, layers in filter(None, map(by_loaded.get, facts["stacks"])):
             counts = [*depths, *(len(each) for each in lists if isinstance(each, list | str))]
-            yield Stack(
-                name, next((n for n in counts if n is not None), len(layers)), layers, facts
-            )
+            depth = next((n for n in counts if n is not None), len(layers))
+            yield Stack(name, depth, layers, facts)
 
 
-def _guessed_stacks(keys: Keys, names: list[str]) -> Iterator[Stack]:
+def _guessed(keys: Keys, names: list[str]) -> Iterator[Stack]:
     """Of an unknown model, only the depth is understood: no edit of its layers is."""
     found = {} if keys.config.keys() & _OTHER_DEPTHS else numbered(names)
     for path in [section + key for section in ("text_config.", "") for key in _DEPTHS]:
@@ -151,9 +146,8 @@ def _unlisted(keys: Keys, stack: Stack) -> dict[str, Rule]:
     """Lists with an item for each layer, where the default is one value or the key is not read."""
     above = stack.key.rpartition(".")[0]
     section = (keys.stated(above) if above else None) or keys.config
-    paths = (
-        {f"{above}.{key}".lstrip("."): key for key in section} if isinstance(section, dict) else {}
-    )
+    section = section if isinstance(section, dict) else {}
+    paths = {f"{above}.{key}".lstrip("."): key for key in section}
     return {
         f"${path}": {"kind": "each"}
         for path, key in paths.items()
@@ -177,11 +171,8 @@ def _follow(
         return bool(is_spared or is_listed or (value or None) == (rule["at"] or None))
     if kind == "tap":
         return value is None or _follow_taps(path, new, depth, origins, shift)
-    if (
-        "or" in rule
-        and not old.stated(path)
-        and isinstance(old.stated(rule["or"]) or 0, list | str)
-    ):
+    other = "or" in rule and old.stated(rule["or"])
+    if other and isinstance(other, list | str) and not old.stated(path):
         return True  # The loader makes it from that other list.
     try:
         traits = traits_of(rules, path, old, depth)
@@ -238,11 +229,8 @@ def traits_of(rules: Mapping[str, Rule], path: str, keys: Keys, depth: int) -> l
     elif rule["kind"] == "runs":
         return [each for run, times in value for each in run * min(times, depth)]
     elif rule["kind"] == "each":
-        traits = (
-            [*itertools.islice(itertools.cycle(value), depth)]
-            if isinstance(value, list | str)
-            else None
-        )
+        kinds = value if isinstance(value, list | str) else ()
+        traits = [*itertools.islice(itertools.cycle(kinds), depth)] or None
     else:
         return _mask(rule, value, depth, keys)
     return traits and [*traits[:-1], rule.get("last", traits[-1])]

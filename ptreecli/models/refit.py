@@ -5,8 +5,9 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from ptreecli.errors import DamageError
+from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder import beside
 from ptreecli.formats.folder.config import (
@@ -23,7 +24,7 @@ from ptreecli.formats.folder.layout import Model, models_in
 from ptreecli.formats.folder.names import ADAPTER, split_variant
 from ptreecli.models.changes import unexplained
 from ptreecli.models.check import findings, is_for_transformers
-from ptreecli.models.consistency import by_name, is_foreign
+from ptreecli.models.consistency import by_name, contradictions, is_foreign
 from ptreecli.models.follow import ConfigFollower, follow_dtype, kept_wide
 from ptreecli.models.keys import Keys
 from ptreecli.models.layers import Doubt
@@ -60,10 +61,11 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     contents = contents.replace(original=original)
     for text in settings:
         contents = apply_setting(contents, text)
-    doubts = [
+    doubts = [*_foreign(contents)] if is_folder else []
+    doubts += [
         (key, doubt)
         for key, follower in followers.items()
-        for doubt in _doubts(contents, models[key], follower, settings, is_folder)
+        for doubt in _doubts(contents, models[key], follower, settings)
     ]
     lost = sorted({posixpath.dirname(key) for key in before.keys() - models.keys()} - {""})
     lost = lost if any(model.folder for model in models.values()) else []
@@ -88,22 +90,24 @@ def _read(contents: Contents, key: str) -> Config | None:
         return None
 
 
+def _foreign(contents: Contents) -> Iterator[tuple[str, Doubt]]:
+    """Even if the input had these names: in zarr, its config may have waited for the way back."""
+    for model in filter(is_for_transformers, models_in(contents)):
+        with suppress(DamageError, FormatError):  # It is copied as it is.
+            config = read_config(contents, key := model.key(CONFIG))
+            if config and is_foreign(config, arrays := by_name(model.tree)):
+                hint = "Give them its names with `rename`, `subtree` or a `recipe`."
+                yield key, Doubt(next(contradictions(config, arrays)), hint=hint)
+
+
 def _doubts(
-    contents: Contents,
-    model: Model,
-    follower: ConfigFollower,
-    settings: Sequence[str],
-    is_folder: bool,
+    contents: Contents, model: Model, follower: ConfigFollower, settings: Sequence[str]
 ) -> Iterator[Doubt]:
     key, after = _config_of(model), by_name(model.tree)
     config, before = read_config(contents, key) or {}, follower.expected
     stated = {text.partition("=")[0].strip().removeprefix(f"{model.folder}.") for text in settings}
     yield from (doubt for doubt in follower.doubts if stated.isdisjoint(doubt.keys))
-    if is_folder and is_for_transformers(model) and is_foreign(config, after):
-        name = f"the loader of {config['model_type']}"
-        hint = "Give them its names with `rename`, `subtree` or a `recipe`."
-        yield Doubt(f"{name} reads none of these names, such as {min(after)}", hint=hint)
-    elif before and config.keys() & _OF_A_LOADER:
+    if before and config.keys() & _OF_A_LOADER:
         old = _read(contents.original or contents, key) or config
         yield from map(Doubt, unexplained(old, config, before, after))
         yield from _lost_tokens(contents, model, Keys(old), Keys(config))
@@ -125,7 +129,8 @@ def _lost_components(contents: Contents, lost: list[str]) -> Iterator[tuple[str,
     for key in sorted(contents.files.keys() & {*PIPELINE_INDEXES, MODULES}) if lost else ():
         index = {} if key == MODULES else read_config(contents, key) or {}
         for name in (name for name in lost if key == MODULES or index.get(name) not in _UNLISTED):
-            hint = f"If it can do without, add `config` '{name}=[null, null]'. Else use `select`."
+            hint = f"If it can do without, add `config` '{name}=[null, null]'. " * bool(index)
+            hint += "To take a part, use `select`."
             yield key, Doubt(f"it lists {name}, which has no weights now", hint=hint)
 
 
@@ -137,11 +142,7 @@ def wide_paths(contents: Contents, dtype: str) -> frozenset[Path]:
             arrays = by_name(model.tree)
             names = kept_wide(config, arrays, dtype)
             found |= {f"{model.folder}.{name}" if model.folder else name for name in names}
-    return (
-        frozenset(path for path, _ in contents.arrays if str(path) in found)
-        if found
-        else frozenset()
-    )
+    return frozenset(path for path, _ in contents.arrays if found and str(path) in found)
 
 
 def with_stated_dtype(contents: Contents) -> Contents:

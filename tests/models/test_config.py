@@ -242,7 +242,7 @@ class TestConfigFrom:
         assert names_in(tmp_path / "out") == {"config.json", "tokenizer.json", "model.safetensors"}
 
     def test_names_that_do_not_fit_it(self, convert, model, step):
-        with pytest.raises(RefusalError, match="reads none of these names"):
+        with pytest.raises(RefusalError, match="reads none of the names"):
             convert(step, config_from=model)
 
     def test_needs_a_config(self, convert, step):
