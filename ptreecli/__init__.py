@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     open = open_checkpoint
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "open": "ops.open:open_checkpoint",

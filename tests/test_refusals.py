@@ -14,3 +14,8 @@ def test_the_remedy_of_every_code_is_followed():
 def test_an_unknown_code_is_an_error(ptree, tmp_path):
     said = ptree("convert", tmp_path, tmp_path / "out", "--allow", "nonsense", status=2).err
     assert "no code 'nonsense'" in said
+
+
+def test_the_manual_lists_every_code():
+    page = (Path(__file__).parents[1] / "docs/refusals.md").read_text()
+    assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == CODES.keys()

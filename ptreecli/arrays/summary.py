@@ -256,10 +256,15 @@ def dot(first: Array, second: Array) -> Array:
     """Along the last axis, in pieces too short for BLAS to start threads of its own."""
     cut = first.shape[-1] // _ROW * _ROW
     if not cut:
-        return np.vecdot(first, second).real  # type: ignore[no-any-return]
+        return _dot(first, second)
     pieces = (x[..., :cut].reshape(*x.shape[:-1], -1, _ROW) for x in (first, second))
-    total: Array = np.vecdot(*pieces).sum(-1) + np.vecdot(first[..., cut:], second[..., cut:])
-    return total.real
+    total: Array = _dot(*pieces).sum(-1) + _dot(first[..., cut:], second[..., cut:])
+    return total
+
+
+def _dot(first: Array, second: Array) -> Array:
+    """numpy 2's `vecdot`."""
+    return (first.conj()[..., None, :] @ second[..., None])[..., 0, 0].real
 
 
 def _histograms(rows: Array, counts: Array | None, ranges: list[_Range]) -> list[Histogram]:

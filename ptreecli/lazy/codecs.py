@@ -140,7 +140,7 @@ def crc32c(data: bytes | memoryview, running: int = 0) -> int:
         return checksum
     import google_crc32c
 
-    return int(google_crc32c.extend(running, data))
+    return int(google_crc32c.extend(running, bytes(data)))  # Most versions take only bytes.
 
 
 class Payload(io.RawIOBase):

@@ -208,7 +208,7 @@ class TestMerging:
 
 
 def test_a_cast_spares_what_transformers_keeps_in_float32(ptree, out):
-    model = FIXTURES / "field/cast_router_bias/model"
+    model = FIXTURES / "cast_router_bias/model"
     ptree("convert", model, out, FOLDER, "--cast=bf16")
     wanted, found = loaded(model, dtype=torch.bfloat16).state_dict(), loaded(out).state_dict()
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)

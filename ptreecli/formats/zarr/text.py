@@ -68,7 +68,7 @@ def read_text(folder: Location, document: Mapping[str, Any], attributes: Any) ->
 
 def strings_of(codes: Array, kind: str) -> Array:
     strings: Array = np.ascontiguousarray(codes).view(f"U{codes.shape[-1]}")[..., 0]
-    return np.strings.encode(strings, "latin-1") if kind == "S" else strings.astype(kind)
+    return np.char.encode(strings, "latin-1") if kind == "S" else strings
 
 
 def encode_text(leaf: ArrayLeaf) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -79,11 +79,12 @@ def encode_text(leaf: ArrayLeaf) -> tuple[dict[str, Any], dict[str, bytes]]:
     with warnings.catch_warnings(action="ignore"):  # That zarr 3 has no settled fixed-width type.
         zarr.create_array(
             zarr.storage.MemoryStore(held),
-            data=strings,
+            shape=strings.shape,
+            dtype=str if leaf.facts.text == "T" else strings.dtype,
             compressors=[{"name": "crc32c"}],
             attributes=json.loads(leaf.facts.attributes or "{}"),
             dimension_names=(leaf.facts.dimension_names or ())[:-1] or None,
             config={"write_empty_chunks": True},
-        )
+        )[...] = strings
     files = {key: buffer.to_bytes() for key, buffer in held.items()}
     return json.loads(files.pop("zarr.json")), files
