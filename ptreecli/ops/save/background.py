@@ -26,7 +26,7 @@ from ptreecli.tree.paths import Path
 _unsettled: set[Saving] = set()  # In flight, or failed without anybody's knowing.
 os.register_at_fork(after_in_child=_unsettled.clear)
 _failing_exits: list[_FailingExit] = []
-_spare: list[mmap.mmap] = []  # The last snapshot's memory. New pages take as long as the copy.
+_spare: list[mmap.mmap] = []  # The last snapshot's memory. New pages can cost more than a copy.
 
 
 class Saving:
