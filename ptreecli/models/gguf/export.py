@@ -33,6 +33,7 @@ _ABSORBED = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
     r"|tokenizer\.model|merges\.txt|(additional_)?chat_template.*"
 )
+_DESCRIPTIVE = ("general.", "tokenizer.chat_template")  # Keys that say nothing of the tensors.
 _FUSED_EXPERTS = re.compile(r"(model\.layers\.[0-9]+)\.mlp\.(experts\.(gate_up|down)_proj)")
 
 
@@ -41,7 +42,8 @@ def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Con
     others = [path.quoted() for path, x in contents.leaves if not isinstance(x, ArrayLeaf)]
     contents = contents.leaving_out(others, "GGUF holds only arrays")
     if "gguf" in contents.layout:
-        if _shapes(contents) != _shapes(contents.original or contents) and not settings:
+        is_restated = any(not text.startswith(_DESCRIPTIVE) for text in settings)
+        if _shapes(contents) != _shapes(contents.original or contents) and not is_restated:
             message = "the tensors are no longer those that the file's keys describe"
             refuse("stale-config", message, hint="Set the keys that change, with `config`.")
         contents = _with_keys(contents, _parsed(settings, contents.metadata))

@@ -36,6 +36,8 @@ from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 from ptreecli.storage.store import Location
 
+_ELSEWHERE = "Write to another folder."
+
 
 def with_files_from(contents: Contents, where: Where) -> Contents:
     supplier = open_supplier(locate(where))
@@ -107,6 +109,11 @@ def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
     """For the files that `old` does not own, whether each is replaced. A variant or an adapter is
     another checkpoint than the model beside it."""
     replaces = dict.fromkeys(contents.files, True)
+    unfit = (contents.original or contents).files.keys() - contents.files.keys()
+    for key in sorted(unfit & old.contents.files.keys()):
+        if posixpath.basename(key) in (*CONFIGS, MODULES) and key != ADAPTER_CONFIG:
+            message = "would stay beside weights that it does not describe"
+            refuse("stale-config", message, file=old.location / key, hint=_ELSEWHERE)
     # Half of one tokenizer and half of another would be neither.
     if contents.original is not old.contents:
         brought = {(posixpath.dirname(key), kind_of(key)) for key in contents.files}
@@ -117,7 +124,7 @@ def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
     if (old.location / ADAPTER_CONFIG).span() and CONFIG in contents.files:
         message = "holds an adapter, which transformers would apply on top of these weights"
         if ADAPTER_CONFIG not in contents.files:
-            refuse("adapter-beside", message, file=old.location, hint="Write to another folder.")
+            refuse("adapter-beside", message, file=old.location, hint=_ELSEWHERE)
     for model in models_in(contents):
         found = weights_among((old.location / model.folder).entries() or ())
         rivals = [each for each in found if replace_each_other(model.name, each.name)]

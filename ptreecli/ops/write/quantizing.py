@@ -5,6 +5,7 @@ from __future__ import annotations
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.names import SAFETENSORS
+from ptreecli.models.refit import without_broken_state
 from ptreecli.ops.open import Selection, Where, open_all
 
 
@@ -19,6 +20,8 @@ def quantized_folder(
         hint = "Write a model folder, with `format` safetensors and a name that has no suffix."
         raise UsageError("this output has no config that could declare a quantisation", hint=hint)
     if like is None:
-        return quantized(contents, scheme or "")
-    (release,) = open_all([like], Selection(), with_companions=True)
-    return quantized_like(contents, release.contents)
+        result = quantized(contents, scheme or "")
+    else:
+        (release,) = open_all([like], Selection(), with_companions=True)
+        result = quantized_like(contents, release.contents)
+    return without_broken_state(result.replace(original=contents)).replace(original=None)

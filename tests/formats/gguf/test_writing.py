@@ -62,6 +62,7 @@ def test_edits_that_the_keys_cannot_follow_are_refused(ptree, refused, tmp_path)
     command = "convert", write_typed(tmp_path / "in.gguf"), (out := tmp_path / "out.gguf")
     assert "float32" in refused("gguf-differs", out, *command, "--cast", "f16")
     assert "--config" in refused("stale-config", out, *command, "--drop", "blk.0")
+    refused("stale-config", out, *command, "--drop", "blk.0", "--config", "general.name=cut")
     ptree(*command, "--drop", "blk.0", "--config", "other.block_count=0")
     written = {each.name: each.data for each in gguf.GGUFReader(out).tensors}
     assert written.keys() == {"output.weight", "token_embd.weight"}
