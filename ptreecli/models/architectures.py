@@ -130,8 +130,8 @@ class Architecture:
         return _architecture(self.model_type, name, self._others) if is_known else None
 
     def is_tied(self, config: Mapping[str, Any]) -> bool:
-        """Older configs of images and text say it only of the text."""
-        text = config.get("text_config")
+        """Older configs of several models say it only of the one that writes text."""
+        text = config.get("text_config") or config.get("decoder")
         inner = text.get(TIE) if isinstance(text, dict) else None
         return bool(config.get(TIE, self.defaults.get(TIE) if inner is None else inner))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptreecli.formats.folder.config import QUANTIZATION_KEY, Config, sections
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
-from ptreecli.models.architectures import NUMBER, Architecture, Size, Tensor, architecture
+from ptreecli.models.architectures import NUMBER, TIE, Architecture, Size, Tensor, architecture
 from ptreecli.models.keys import Keys
 from ptreecli.models.layers import PER_LAYER, Stack, stacks
 from ptreecli.units import plural
@@ -152,8 +152,9 @@ def _missing(
         return NUMBER.sub("#", name.removeprefix(f"{model.prefix}."))
 
     layers: dict[str, set[str]] = {}
+    ties = model.is_tied(keys.config) or any(part.get(TIE) for part in sections(keys.config))
     for tensor in tensors:
-        for name in filter(None, [tensor.loaded, model.is_tied(keys.config) and tensor.tied_to]):
+        for name in filter(None, [tensor.loaded, ties and tensor.tied_to]):
             layers.setdefault(masked(str(name)), set()).update(NUMBER.findall(tensor.loaded)[:1])
     # An array of an unknown name may stand for its module's weight: `qweight`, `gamma`, `kernel`.
     others = arrays.keys() - {tensor.stored for tensor in tensors}
@@ -163,7 +164,7 @@ def _missing(
     for tensor in model.tensors():
         name = masked(tensor.loaded)
         is_main = tensor.role == "tokens" or (tensor.role == "head" and is_named)
-        is_tied = tensor.tied_to and (tensor.role != "head" or model.is_tied(keys.config))
+        is_tied = tensor.tied_to and (tensor.role != "head" or ties)
         is_spare = is_tied or tensor.varies or (tensor.is_optional and not tensor.tied_to)
         if is_spare or not (is_certain or is_main) or not has_usual_flags(keys, tensor):
             continue

@@ -257,6 +257,8 @@ def _follow_taps(path: str, keys: Keys, depth: int, origins: list[int], shift: i
         if isinstance(tap, str):
             return re.sub(r"\d+$", lambda number: str(moved(int(number[0]))), tap)
         passed = depth + 1 + tap if tap < 0 else tap + shift
+        if passed > depth:
+            return tap
         count = sum(origin < passed for origin in origins)
         return count - len(origins) - 1 if tap < 0 else count - shift if count >= shift else None
 

@@ -104,7 +104,9 @@ class Probe:
                 if not _NO_SWITCH.search(key) and not isinstance(value, float | dict):
                     switches.append(path)
                 is_size = type(value) is int and value > 0 and not tiny.DEPTH.fullmatch(key)
-                if is_size and not re.search("token_(id|index)|window|layer_|_layers|_step", key):
+                if is_size and not re.search(
+                    "token_(id|index)|window|layer_(?!input)|_layers|_step", key
+                ):
                     values[path] = value
                     self._size(path, value, axes)
 

@@ -119,6 +119,7 @@ def observe(model_type):
     with contextlib.suppress(Exception):
         unties = _unties(cls, config, model)
     made_up = tiny.derived(default)
+    default |= {TIE: True} if getattr(tiny.config_class(model_type)(), TIE, False) else {}
     return {
         "tasks": {k: v for k, v in tiny.classes_by_task(model_type).items() if v in observed},
         "unties": unties,
@@ -205,7 +206,7 @@ def main():
 def _observed(model_type):
     start = time.process_time()
     try:
-        with tiny.bounded(40):
+        with tiny.bounded(120):
             row = observe(model_type)
     except Exception as error:
         print(f"{model_type}: left out: {error!r:.150}", flush=True)

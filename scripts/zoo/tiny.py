@@ -108,7 +108,8 @@ def classes(model_type):
 def _size_rules(sizes):
     width = sizes.head * sizes.heads
     return {
-        r"(.*_)?vocab_size(_per_layer_input)?": sizes.vocabulary,
+        r"((en|de)coder_|src_|tgt_|text_)?vocab_size(_per_layer_input)?": sizes.vocabulary,
+        r"(?!type_).*_vocab_size": sizes.vocabulary + 12,  # Of other things than text.
         r"(n|num)_(local_|routed_)?experts|moe_num_experts": sizes.experts,
         r"num_experts_per_tok(en)?|(moe_)?top_?k(_experts)?|moe_k|num_selected_experts": 2,
         r"n_group|topk_group|(mamba_)?n_?groups|num_expert_group": 1,
