@@ -107,12 +107,12 @@ def together(before: Arrays, tree: Any, *, is_part: bool = False) -> Any:
             if not codes:
                 removed += [path] * (stays and not is_part)
             elif is_edited and (_is_cast(codes) or (stays and leaf.size > 1)):
-                _refuse_apart(layer, f"is edited apart from {name}", old[layer.codes].path)
+                _refuse_apart(f"is edited apart from {name}", old[layer.codes].path)
             elif (is_moved and stays) or (is_part and not now[name]):
                 removed += [path] * stays
                 added += [(_beside(each.path, layer.codes, name), leaf) for each in codes]
             elif is_lost:
-                _refuse_apart(layer, f"means nothing without {name}", old[layer.codes].path)
+                _refuse_apart(f"means nothing without {name}", old[layer.codes].path)
     return surgery.graft_all(surgery.remove(tree, removed), added) if removed or added else tree
 
 
@@ -120,7 +120,7 @@ def _is_cast(codes: Iterable[Placed]) -> bool:
     return any(isinstance(getattr(each.leaf, "formula", None), Identity) for each in codes)
 
 
-def _refuse_apart(layer: Layer, what: str, path: Path) -> None:
+def _refuse_apart(what: str, path: Path) -> None:
     refuse("quantized", f"is quantised, and {what}", hint=DEQUANTIZE, path=path)
 
 

@@ -1,1 +1,1 @@
-"""Lazy leaves, and a reader and a writer for each checkpoint format."""
+"""What a checkpoint holds, and a reader and a writer for each format."""

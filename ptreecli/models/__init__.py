@@ -1,1 +1,1 @@
-"""What the weights of a model folder mean: its config, its adapters and its ties."""
+"""What a model's weights mean: architecture, config, vocabulary, adapters and quantisation."""

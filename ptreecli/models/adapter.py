@@ -129,7 +129,7 @@ def read_adapter(
         if config.get("target_parameters"):
             if shape_of is None:
                 raise UsageError("an adapter with target_parameters needs its base", file=file)
-            for name, each in _on_parameters(parts, config["target_parameters"], shape_of, file):
+            for name, each in _on_parameters(parts, config["target_parameters"], shape_of):
                 changes[name] = low_rank(name, each, config, scale, file, shape_of(name) or ())
         changes |= {f"{m}.weight": low_rank(m, x, config, scale, file) for m, x in parts.items()}
     return Adapter(file, config, changes, whole, rows)
@@ -151,7 +151,7 @@ def _rows(module: str, leaf: ArrayLeaf, config: Mapping[str, Any]) -> dict[str, 
 
 
 def _on_parameters(
-    parts: dict[str, Parts], targets: Sequence[str], shape_of: ShapeOf, file: str
+    parts: dict[str, Parts], targets: Sequence[str], shape_of: ShapeOf
 ) -> Iterator[tuple[str, Parts]]:
     """Takes out of `parts` those that wrap a parameter. The file has only the name of its module,
     which is wrapped once for each, in the order in which it declares them."""

@@ -1,1 +1,1 @@
-"""Edits that compute with weights: merging methods, LoRA and dequantising."""
+"""Edits that compute with weights: the methods of merging, and their formulas."""

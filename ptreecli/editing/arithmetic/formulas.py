@@ -16,7 +16,6 @@ from ptreecli import kernels
 from ptreecli.arrays import windows
 from ptreecli.arrays.casting import widened
 from ptreecli.arrays.deferred import Array, np
-from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.lazy.derived import Sweep
 
@@ -308,13 +307,6 @@ class Scaled(NamedTuple):
 class Ratio(NamedTuple):
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         return np.asarray(widened(next(blocks), "float64") / next(blocks))
-
-
-class PowerOfTwo(NamedTuple):
-    """Of bytes that hold an exponent, biased by 127."""
-
-    def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        return next(blocks).view(BY_TAG["fp8e8m0"].numpy)
 
 
 class Norms(NamedTuple):

@@ -11,19 +11,19 @@ _SLOWEST_COPY = 10 * MiB  # In a second.
 _LONGEST_STALL = 2
 
 
-class Written(NamedTuple):
+class WriteTime(NamedTuple):
     time: float
     size: int
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> Written | None:
+    def of(checkpoint: Checkpoint) -> WriteTime | None:
         """Files that others have put beside it do not count."""
         store, key = place = checkpoint.location
         times = [t for name, t in store.times(key).items() if not name or checkpoint.owns(name)]
         size = place.size() or sum(stamp.size for stamp in place.files().values())
-        return Written(max(times), size) if times else None
+        return WriteTime(max(times), size) if times else None
 
-    def is_after(self, other: Written) -> bool:
+    def is_after(self, other: WriteTime) -> bool:
         """By more than copying the two, one after the other, would explain."""
         pause = _LONGEST_STALL + (self.size + other.size) / _SLOWEST_COPY
         return self.time > other.time + pause

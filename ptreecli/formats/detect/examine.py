@@ -9,7 +9,7 @@ from ptreecli.findings import Finding
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import read_object, refuse_stand_in
 from ptreecli.formats.common.probe import Probe
-from ptreecli.formats.common.times import Written
+from ptreecli.formats.common.times import WriteTime
 from ptreecli.formats.common.unfinished import is_unfinished, unfinished
 from ptreecli.formats.detect import runs
 from ptreecli.formats.detect.pointers import pointed_to
@@ -124,7 +124,7 @@ def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
         own, theirs = (unnoted(lookup(each.tree, Path(name))[1]) for each in (one, other))
         if type(own) is type(theirs) is int and (own != theirs or name != "epoch"):
             return own > theirs
-    written, before = Written.of(one), Written.of(other)
+    written, before = WriteTime.of(one), WriteTime.of(other)
     return not (written and before and before.is_after(written))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ptreecli.errors import DamageError, FormatError, StorageError
 from ptreecli.formats.checkpoint import Checkpoint
-from ptreecli.formats.common.times import Written
+from ptreecli.formats.common.times import WriteTime
 from ptreecli.formats.detect.examine import examine_unnumbered
 from ptreecli.formats.detect.runs import RunFolder
 from ptreecli.formats.folder.beside import is_optimiser
@@ -34,7 +34,7 @@ def has_optimiser(checkpoint: Checkpoint) -> bool:
 
 
 class _Origin(NamedTuple):
-    written: Written | None
+    written: WriteTime | None
     has_optimiser: bool
     is_vouched: bool  # `Run` or Trainer's log says which history it is of, so its time need not.
     logged: int  # The length of Trainer's log.
@@ -59,7 +59,7 @@ class History:
         if log and number > self._newest_log[0]:
             self._newest_log = number, log
         is_vouched = bool(log) or RUN in checkpoint.contents.layout
-        origin = Written.of(checkpoint), has_optimiser(checkpoint), is_vouched
+        origin = WriteTime.of(checkpoint), has_optimiser(checkpoint), is_vouched
         self._origins[number] = _Origin(*origin, len(log), json.dumps(log[-1:]))
         for twin in self._run.twins.get(number, ()):
             other = dict(examine_unnumbered(self._run, twin).contents.arrays)

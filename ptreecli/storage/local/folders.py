@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ptreecli.storage.staging import SUFFIX
 
 
-class Contents(NamedTuple):
+class Listing(NamedTuple):
     """By relative key, parents first. The root has the empty key, be it a file or a folder."""
 
     files: dict[str, os.stat_result]  # Links too, which are not followed.
@@ -20,8 +20,8 @@ class Contents(NamedTuple):
     sealed: dict[str, os.stat_result]  # Not entered: mounts, unreadable folders, our own.
 
 
-def contents(root: str) -> Contents:
-    found, mounts, pending = Contents({}, {}, {}), _mounts(), [""]
+def contents(root: str) -> Listing:
+    found, mounts, pending = Listing({}, {}, {}), _mounts(), [""]
     while pending:
         path = below(root, key := pending.pop())
         try:

@@ -46,7 +46,7 @@ class LocalStaging(Staging):
         self._lock: int | None = None
         self._closed = 0  # The permissions that the output must not have.
         self._draining = ExitStack()
-        self._found = folders.Contents({}, {}, {})
+        self._found = folders.Listing({}, {}, {})
         self.output = Location(store, self._new)
         self.journal = LocalJournal(f"{self._folder}/journal", self._new)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from ptreecli.storage.local import folders, syscalls
-from ptreecli.storage.local.folders import Contents, below
+from ptreecli.storage.local.folders import Listing, below
 from ptreecli.storage.staging import parents
 
 # No hard links, no renaming of folders (gcsfuse says EMFILE), an image's lower layer, or a folder
@@ -25,7 +25,7 @@ class Swap:
     def __init__(self, work: str, target: str) -> None:
         self._new, self._old, self._target = f"{work}/new", f"{work}/old", target
 
-    def commit(self, found: Contents, replaced: Collection[str]) -> bool:
+    def commit(self, found: Listing, replaced: Collection[str]) -> bool:
         """`found` is what the target holds. False, with nothing changed, if a folder cannot be
         swapped here."""
         undo = ExitStack()
@@ -53,7 +53,7 @@ class Swap:
             os.rename(self._new, self._target)
             syscalls.flush(os.path.dirname(self._target))
 
-    def _copy_layout(self, found: Contents, replaced: Collection[str], undo: ExitStack) -> None:
+    def _copy_layout(self, found: Listing, replaced: Collection[str], undo: ExitStack) -> None:
         """Link the target's other files into the output, in folders with the same rights."""
         if not (found.folders and os.path.isdir(self._new)):
             return
@@ -77,7 +77,7 @@ class Swap:
     def _has(self, key: str) -> bool:
         return os.path.lexists(below(self._new, key))
 
-    def _rename(self, found: Contents) -> str | None:
+    def _rename(self, found: Listing) -> str | None:
         """Returns where the target now lies, if it was a folder or gave way to one."""
         if not found.folders and not (found.files and os.path.isdir(self._new)):
             os.rename(self._new, self._target)
@@ -92,7 +92,7 @@ class Swap:
             raise
         return self._old
 
-    def _rescue(self, displaced: str, found: Contents, replaced: Collection[str]) -> None:
+    def _rescue(self, displaced: str, found: Listing, replaced: Collection[str]) -> None:
         """Bring over what other programs wrote into the target since it was looked through."""
         for key, status in folders.contents(displaced).files.items():
             linked, path = found.files.get(key), below(self._target, key)
