@@ -35,3 +35,5 @@ def test_a_part_does_not_replace_the_weights_under_a_whole_models_config(ptree, 
     assert (old / "model.safetensors").read_bytes() == before
     ptree("convert", source, out := tmp_path / "out", *part)
     assert names_in(out) == {"model.safetensors"}
+    ptree("convert", source, old, "--drop", "config.json", "--to", "safetensors", "--force")
+    assert names_in(old) == MODEL

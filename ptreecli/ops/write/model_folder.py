@@ -109,7 +109,7 @@ def replaced_in(old: Checkpoint, contents: Contents) -> dict[str, bool]:
     """For the files that `old` does not own, whether each is replaced. A variant or an adapter is
     another checkpoint than the model beside it."""
     replaces = dict.fromkeys(contents.files, True)
-    unfit = (contents.original or contents).files.keys() - contents.files.keys()
+    unfit = {each.name for each in contents.left_out} - contents.files.keys()
     for key in sorted(unfit & old.contents.files.keys()):
         if posixpath.basename(key) in (*CONFIGS, MODULES) and key != ADAPTER_CONFIG:
             message = "would stay beside weights that it does not describe"
