@@ -28,6 +28,7 @@ CODES = {
     "stale-config": "the config would not describe the weights",
     "tied-apart": "weights that are one in the template are stored with different values",
     "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
+    "unloadable": "transformers cannot load a quantised model of this type",
     "unmerged": "weights differ between the inputs, but would be taken from one of them",
     "unranked-step": "a step that does not open may be the best one",
     "wrong-tape": "phasic would compute wrong answers with this tape",

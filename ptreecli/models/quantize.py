@@ -28,6 +28,7 @@ from ptreecli.models.quantization import KEYS, NUMBER, SIDE_FILES, layers_in, se
 from ptreecli.quantization.layers import is_of_activations, reshaped
 from ptreecli.quantization.leaf import Overall, quantize
 from ptreecli.quantization.scaled import F32, FP8, I8, U8, Mxfp4, Nvfp4, Packed, Scaled
+from ptreecli.refusals import refuse
 from ptreecli.tree.stored import from_names
 
 Named = dict[str, ArrayLeaf]
@@ -73,6 +74,10 @@ _FUSED = re.compile(  # Servers load each of these sets, within one module, as o
     r"|(w?q_a(?:_proj)?|w?kv_a(?:_proj)?_with_mqa))\.weight$"
 )
 _ROUTER = re.compile(r"(\.|expert_)(gate|router)\.weight$")
+# transformers splits some `.weight` of these as it loads, and fails at that in a quantised folder.
+_SPLIT = re.compile(
+    r"dinov2|hrm_text|molmo[23]|(qianfan|unlimited)_ocr|sapiens2|tipsv2|nemo_speech"
+)
 _CALIBRATED = (
     "It needs calibration data, which ptree does not use. Choose a scheme with `quantize`."
 )
@@ -93,6 +98,9 @@ def quantized(contents: Contents, name: str) -> Contents:
     if not (chosen := _linear(model, arrays, preset.scheme)):
         message = f"the model has no linear layer that {name} can hold"
         raise UsageError(message, hint="Its blocks must divide a layer. GPT-2's Conv1D is none.")
+    if _SPLIT.match(model.model_type):
+        message = f"transformers cannot load a quantised {model.model_type}"
+        refuse("unloadable", message, hint="Make it smaller with `cast` bf16 instead.", file=CONFIG)
     if any(each.expert is not None for weight in chosen for each in model.read(weight)):
         preset = _FOR_EXPERTS.get(name, preset)
     scheme, suffixes = preset.scheme, _SUFFIXES | {"codes": "_packed" * ("pack" in preset.format)}

@@ -293,3 +293,15 @@ def test_a_matrix_that_is_not_merged_must_be_equal(ptree, refused, tmp_path):
     assert "p.trellis" in refused("unmerged", out, *command)
     ptree(*command, "--drop=p.trellis")
     assert_equal(load_file(out), {"p.suh": torch.full((4,), 2.0), "ids": torch.ones(2, 2).int()})
+
+
+@pytest.mark.remedy("unloadable")
+def test_a_type_that_transformers_cannot_load_quantised_is_refused(ptree, refused, tmp_path):
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    transformers.Dinov2Model(config).save_pretrained(source := tmp_path / "in")
+    refused("unloadable", out := tmp_path / "out", "convert", source, out, "--quantize", "int8")
+    ptree("convert", source, tmp_path / "forced", "--quantize", "int8", "--allow", "unloadable")
+    with pytest.raises(ValueError, match="one to many"):
+        transformers.AutoModel.from_pretrained(tmp_path / "forced")
+    ptree("convert", source, out, "--to", "safetensors", "--cast", "bf16")
+    assert transformers.AutoModel.from_pretrained(out).dtype == torch.bfloat16
