@@ -68,6 +68,8 @@ class ConfigFollower:
         self._config, self._before, self._after = config, before, after
         self._keys = Keys(config)
         self.doubts: list[Doubt] = []
+        self.origins: dict[str, list[int]] = {}
+        """By the key that counts them: the old numbers of layers that were picked."""
         self.expected = dict(before)
         """The old arrays that the config still speaks of, under the names that it gives them."""
 
@@ -141,6 +143,7 @@ class ConfigFollower:
                 hint = f"Pick them in the same job, or set `config` {key}={count} and the lists."
                 self.doubts.append(Doubt(message, (key,), hint))
         self.doubts += restate(self._config, stack, origins)
+        self.origins[stack.key] = origins
         for each in group:
             for name in (name for names in each.layers.values() for name in names):
                 del self.expected[name]

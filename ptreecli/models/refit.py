@@ -29,7 +29,7 @@ from ptreecli.models.follow import ConfigFollower, follow_dtype, kept_wide
 from ptreecli.models.keys import Keys
 from ptreecli.models.layers import Doubt
 from ptreecli.models.settings import apply_setting
-from ptreecli.models.tokenizer import Tokenizer
+from ptreecli.models.tokenizer import GENERATION_CONFIG, Tokenizer
 from ptreecli.refusals import refuse
 from ptreecli.tree.paths import Path
 
@@ -58,6 +58,7 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
                 followers[key] = ConfigFollower(config, {} if is_foreign(config, old) else old, new)
                 followers[key].follow()
                 contents = with_config(contents, config, key)
+                contents = _with_alignment_heads(contents, model, followers[key])
     contents = contents.replace(original=original)
     for text in settings:
         contents = apply_setting(contents, text)
@@ -88,6 +89,17 @@ def _read(contents: Contents, key: str) -> Config | None:
         hint = "Mend it, or take another with `config_from`."
         refuse("stale-config", f"{error.message}, so it cannot follow", hint=hint, file=key)
         return None
+
+
+def _with_alignment_heads(contents: Contents, model: Model, follower: ConfigFollower) -> Contents:
+    """Whisper times its words by these pairs of a decoder layer and a head."""
+    origins, key = follower.origins.get("decoder_layers"), model.key(GENERATION_CONFIG)
+    config = (origins and _read(contents, key)) or {}
+    if not (origins and isinstance(heads := config.pop("alignment_heads", None), list)):
+        return contents
+    pairs = [each for each in heads if isinstance(each, list) and len(each) == 2]
+    kept = [[new, head] for new, old in enumerate(origins) for at, head in pairs if at == old]
+    return with_config(contents, config | ({"alignment_heads": kept} if kept else {}), key)
 
 
 def _foreign(contents: Contents) -> Iterator[tuple[str, Doubt]]:
@@ -157,14 +169,12 @@ def with_stated_dtype(contents: Contents) -> Contents:
 def without_broken_state(contents: Contents) -> Contents:
     """Trainer resumes from whatever it finds of its state, so that goes whole or not at all."""
     files, original = model_files(contents), contents.original or contents
-    if any(map(beside.is_optimiser, files)):
-        is_broken = by_name(contents.tree) != by_name(original.tree)
-        reason = "training cannot resume from weights that were edited"
-    else:
-        is_broken = any(map(beside.is_optimiser, original.files))
-        reason = "training cannot resume without the optimiser"
-    state = filter(beside.is_training_state, files)
-    return contents.without_files(state, reason) if is_broken else contents
+    state = [*filter(beside.is_training_state, files)]
+    if any(map(beside.is_optimiser, original.files)) and not any(map(beside.is_optimiser, files)):
+        return contents.without_files(state, "training cannot resume without the optimiser")
+    if state and by_name(contents.tree) != by_name(original.tree):
+        return contents.without_files(state, "training cannot resume from weights that were edited")
+    return contents
 
 
 def _config_of(model: Model) -> str:
