@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.beside import is_training_state
 from ptreecli.formats.folder.config import CONFIG, Config, read_config
 from ptreecli.formats.folder.layout import models_in
 from ptreecli.models.keys import Keys, flattened
+from ptreecli.models.tokenizer import GENERATION_CONFIG
 from ptreecli.refusals import refuse
 
 # About training, generating, storing and tokens, or settled by the merge itself.
@@ -19,6 +23,7 @@ _INERT = re.compile(
     r"|drop|init_|initializer|dtype|version|cache|token_id|vocab_size|tie_word|loss_coef|jitter"
     r"|pretraining_tp|name_or_path|problem_type|gradient_checkpointing|\.\d+$"
 )
+_OF_SAVING = re.compile(r"_.*|output_(attentions|hidden_states)|transformers_version|use_cache")
 _ROPE = re.compile(r"rope_(scaling|parameters)\.")
 
 
@@ -37,6 +42,32 @@ def check_alike(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
                     message = f"{path} is {values}, and {json.dumps(theirs)} in {other.sources[0]}"
                     hint = f"Choose with `config_from` FOLDER, or `config` {folder}{path}=VALUE."
                     refuse("stale-config", message, hint=hint, file=key)
+
+
+def without_repeats(inputs: Sequence[Contents]) -> list[Contents]:
+    """The inputs of an arithmetic merge, less the files whose loss is no loss: the configs that say
+    what the first one's do. A trainer's state goes too, and is named."""
+    result: list[Contents] = []
+    for each in inputs:
+        same = [key for key in each.files if result and _says_the_same(inputs[0], each, key)]
+        each = each.replace(files={k: x for k, x in each.files.items() if k not in same})
+        state = filter(is_training_state, each.files)
+        result.append(each.without_files(state, "training cannot resume from merged weights"))
+    return result
+
+
+def _says_the_same(first: Contents, other: Contents, key: str) -> bool:
+    name = key.rpartition("/")[2]
+    if name in (CONFIG, GENERATION_CONFIG) and key in first.files:
+        with suppress(DamageError, FormatError):
+            ours, theirs = (read_config(each, key) or {} for each in (first, other))
+            keys = [k for k in ours | theirs if not _OF_SAVING.fullmatch(k)]
+            changed = [k for k in keys if ours.get(k) != theirs.get(k)]
+            if name == CONFIG and "model_type" in ours and "model_type" in theirs:
+                is_named = any(k in ours and re.search("id2label|token_id", k) for k in changed)
+                return not (is_named or any(differences(ours, theirs)))
+            return not changed
+    return False
 
 
 def _is_rope(chosen: str, path: str) -> bool:
@@ -72,6 +103,16 @@ def differences(first: Config, second: Config) -> Iterator[tuple[str, Any, Any]]
         is_idle = ("window" in key and not is_sliding) or ("max_position" in key and not is_scaled)
         if pair[0] != pair[1] and is_stated and is_read and not (is_idle or _INERT.search(path)):
             yield spelled[path], *pair
+    labels = first.get("id2label"), second.get("id2label")
+    if isinstance(labels[0], dict) and isinstance(labels[1], dict):
+        numbers = {str(label).lower(): n for n, label in labels[0].items()}
+        # The same label in another row of the head.
+        if any(
+            numbers.get(str(x).lower(), n) != n
+            for n, x in labels[1].items()
+            if x != labels[0].get(n)
+        ):
+            yield "id2label", *labels
 
 
 def _is_derived(key: str) -> bool:

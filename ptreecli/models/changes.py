@@ -12,7 +12,10 @@ from ptreecli.models.consistency import Named, expected, is_usual, known_tensors
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import stacks
 
-_NEVER_READ = re.compile(r"(rotary_emb\.inv_freq|position_ids|masked_bias|\.att\w*n\.bias)$")
+NEVER_READ = re.compile(
+    r"(rotary_emb\.inv_freq|position_ids|masked_bias|\.att\w*n\.bias"
+    r"|\.EncDecAttention\.relative_attention_bias\.weight)$"
+)
 
 
 def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterator[str]:
@@ -76,7 +79,7 @@ class _Changes:
 
     def gone(self) -> Iterator[str]:
         before, after = self._before, self._after
-        names = [name for name in before if name not in after and not _NEVER_READ.search(name)]
+        names = [name for name in before if name not in after and not NEVER_READ.search(name)]
         if not names:
             return
         renamed = self._model.loaded(after.keys() - before.keys()) if self._model else {}

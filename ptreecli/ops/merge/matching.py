@@ -10,6 +10,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import model_files
 from ptreecli.formats.folder.names import weights_among
 from ptreecli.models.parameters import vocabulary_axes
+from ptreecli.models.spelling import spelled_alike
 from ptreecli.models.tied import with_heads
 from ptreecli.models.tokenizer import Tokenizer
 from ptreecli.models.vocabulary import by_token, differ
@@ -27,8 +28,8 @@ def for_arithmetic(
     if config_from is not None and differ(inputs):
         source = open_supplier(locate(config_from)).contents
         source = source if Tokenizer(source) else None
-    has_base = method.has_base
-    return by_token(with_heads(inputs), has_base=has_base, weights=method.weights, source=source)
+    inputs = with_heads(spelled_alike(inputs))
+    return by_token(inputs, has_base=method.has_base, weights=method.weights, source=source)
 
 
 def check_unmerged(inputs: Sequence[Contents]) -> None:

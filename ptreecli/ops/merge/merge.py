@@ -12,7 +12,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
-from ptreecli.models.alike import check_alike
+from ptreecli.models.alike import check_alike, without_repeats
 from ptreecli.models.joined_adapters import is_lora, join_adapters
 from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
@@ -95,7 +95,7 @@ def merge(
     else:
         given = for_overwriting(given) if how.overwrite else given
         combined = union(given, overwrite=how.overwrite)
-    contents = adapter or joined(combined.tree, given)
+    contents = adapter or joined(combined.tree, without_repeats(given) if method else given)
     if method or how.lora:
         contents = _without_metrics(contents)
     if how.lora:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import cast
-from ptreecli.models.alike import check_alike
+from ptreecli.models.alike import check_alike, without_repeats
 from ptreecli.models.architectures import architecture
 from ptreecli.models.consistency import HEAD, by_name
 from ptreecli.models.refit import refit
+from ptreecli.models.spelling import is_ignored, spelled_alike
 from ptreecli.models.tied import with_heads
 from ptreecli.ops.convert.convert import Conversion
 from ptreecli.ops.convert.editing import Edits, apply_edits, prepared
@@ -29,8 +29,6 @@ from ptreecli.ops.open import open_all
 from ptreecli.ops.unread import unread_objects
 from ptreecli.tree.patterns import Pattern
 from ptreecli.tree.stored import from_names
-
-_BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
 
 
 class Layered(NamedTuple):
@@ -64,7 +62,7 @@ def run_recipe(
         if model.adapter:
             contents = fold_adapters(contents, [(inputs[model.adapter], 1.0)]).contents
         given.append(_cast(_flat(contents), recipe.dtype))
-    opened = dict(zip(models, with_heads(given), strict=True))
+    opened = dict(zip(models, with_heads(spelled_alike(given)), strict=True))
     given = tokens.with_one_vocabulary(recipe.tokens, merged, opened, has_base=bool(recipe.base))
     check_unmerged(given)
     settings, kinds = (
@@ -77,9 +75,8 @@ def run_recipe(
     arrays, parts = merged_layers(recipe, {model: ready[model] for model in listed}, seed)
     if recipe.dtype not in (None, "float32") and recipe.out_dtype not in (None, recipe.dtype):
         arrays = {name: cast(x, x.element) for name, x in arrays.items()}  # It is rounded to both.
-    contents = _with_depth(joined(given[0].tree, given), recipe, settings).with_tree(
-        from_names(arrays)
-    )
+    contents = joined(given[0].tree, without_repeats(given))
+    contents = _with_depth(contents, recipe, settings).with_tree(from_names(arrays))
     if recipe.tokens.multiple > 1:
         contents = tokens.padded(contents, recipe.tokens.multiple)
     if recipe.template:
@@ -90,7 +87,7 @@ def run_recipe(
 def _flat(contents: Contents) -> Contents:
     """As transformers saves it today: without a tied head, or the buffers that it makes anew."""
     known, arrays = architecture(read_config(contents)), by_name(contents.tree)
-    spare = {name for name in filter(_BUFFERS.search, arrays) if known and not known.read(name)}
+    spare = {name for name in arrays if known and is_ignored(known, name)}
     kept = {
         name: leaf.annotated(tie=None) if leaf.facts.tie else leaf
         for name, leaf in arrays.items()

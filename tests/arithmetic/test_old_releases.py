@@ -1,0 +1,94 @@
+"""Merges of a model as an old release of transformers stored it, with a fresh fine-tune."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.arithmetic.models import SIZES, gpt2, llama, loaded, saved
+
+
+def bert(**options):
+    config = transformers.BertConfig(**SIZES, num_hidden_layers=1, **options)
+    return transformers.BertForSequenceClassification(config)
+
+
+def t5():
+    sizes = {"vocab_size": 40, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+
+
+CROSS_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+OLD = {
+    gpt2: ({"transformer.": ""}, {"h.0.attn.bias": torch.ones(1, 1, 4, 4).tril()}),
+    bert: (
+        {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"},
+        {"bert.embeddings.position_ids": torch.arange(512)[None]},
+    ),
+    t5: ({}, {CROSS_BIAS: torch.ones(32, 2)}),
+}
+
+
+def rewrite(folder, spellings, extra):
+    arrays = load_file(file := folder / "model.safetensors")
+    for new, old in spellings.items():
+        arrays = {name.replace(new, old): x for name, x in arrays.items()}
+    save_file(arrays | extra, file, {"format": "pt"})
+
+
+def edit(file, **keys):
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("make", OLD)
+def test_other_spellings_and_ignored_buffers_are_no_conflict(ptree, tmp_path, make, order):
+    tuned = copy.deepcopy(base := make())
+    for weight in tuned.parameters():
+        weight.data += 0.5
+    folders = [saved(tmp_path / "old", base), saved(tmp_path / "new", tuned)]
+    rewrite(folders[0], *OLD[make])
+    edit(folders[0] / "config.json", transformers_version="4.6.0", _name_or_path="old")
+    result = ptree("merge", *folders[::order], "--average", "-o", tmp_path / "out", "--json")
+    assert json.loads(result.out)["left_out"] == []
+    merged = dict(loaded(type(base), tmp_path / "out").named_parameters())
+    for name, weight in base.named_parameters():
+        torch.testing.assert_close(merged[name], weight + 0.25)
+
+
+def test_an_unknown_weight_in_one_input_is_still_a_conflict(ptree, tmp_path):
+    a, b = (saved(tmp_path / name, llama()) for name in "ab")
+    rewrite(b, {}, {"v_head.summary.weight": torch.ones(1, 16)})
+    assert "v_head" in ptree("merge", a, b, "--average", "-o", tmp_path / "out", status=1).err
+
+
+def test_a_config_that_says_something_else_is_named_as_left_out(ptree, tmp_path):
+    a, b = (saved(tmp_path / name, llama()) for name in "ab")
+    edit(b / "generation_config.json", repetition_penalty=1.2)
+    result = ptree("merge", a, b, "--average", "-o", tmp_path / "out", "--json")
+    assert [x["name"] for x in json.loads(result.out)["left_out"]] == [
+        f"{b}/generation_config.json"
+    ]
+
+
+def test_heads_with_their_labels_in_another_order_are_refused(refused, tmp_path):
+    a = saved(tmp_path / "a", bert(id2label={0: "bad", 1: "good"}))
+    b = saved(tmp_path / "b", bert(id2label={0: "good", 1: "bad"}))
+    out = tmp_path / "out"
+    assert "id2label" in refused("stale-config", out, "merge", a, b, "--average", "-o", out)
+
+
+def test_edited_weights_get_no_trainer_state_and_no_word_of_download_notes(ptree, tmp_path):
+    a, b = (saved(tmp_path / name, llama()) for name in "ab")
+    torch.save({}, a / "scheduler.pt")  # As in a step that was slimmed.
+    (a / ".cache/huggingface").mkdir(parents=True)
+    (a / ".cache/huggingface/.gitignore").write_text("*")
+    jobs = {"mean": ["merge", a, b, "--average", "-o"], "half": ["convert", "--cast", "f16", a]}
+    for name, job in jobs.items():
+        result = ptree(*job, tmp_path / name, "--to", "safetensors", "--json")
+        [lost] = json.loads(result.out)["left_out"]
+        assert lost["name"].endswith("scheduler.pt")
+        assert not (tmp_path / name / "scheduler.pt").exists()
