@@ -28,8 +28,8 @@ TASKS = {
     if re.fullmatch("MODEL_.*NAMES", name)
 }
 MAIN_TASKS = (
-    "image_text_to_text", "seq_to_seq_causal_lm", "masked_lm", "causal_lm", "image_classification",
-    "speech_seq_2_seq", "multimodal_lm",
+    "image_text_to_text", "seq_to_seq_causal_lm", "speech_seq_2_seq", "masked_lm", "causal_lm",
+    "image_classification", "multimodal_lm",
 )  # fmt: skip
 DEPTH = re.compile(
     r"(n|num)_(hidden_|encoder_|decoder_|transformer_)?(layers?|blocks)|depth"
