@@ -36,12 +36,14 @@ class Outcome(NamedTuple):
 
 @pytest.fixture(scope="session")
 def ptree():
-    """Runs the command in this process, and checks its exit status unless that is None."""
+    """Runs the command in this process, and checks what it is `saying`, and its exit status unless
+    that is None."""
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, saying=""):
         result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
         assert "bug in ptree" not in result.stderr, result.stderr
         assert status in (None, result.exit_code), result.output
+        assert saying in result.stderr, result.stderr
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     return run

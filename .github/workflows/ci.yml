@@ -11,13 +11,13 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # .ci/run installs MinIO and actionlint with it.
+      # .ci/run installs MinIO, llama.cpp and actionlint with it.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

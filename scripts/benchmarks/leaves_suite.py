@@ -1,4 +1,4 @@
-"""What a leaf costs: a mixture of experts with 94,000 tiny arrays, against release 0.1.0."""
+"""What a leaf costs: a mixture of experts with 94,000 tiny arrays, against the last release."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness import PTREE
 
-RELEASE = "899d7ee"
+RELEASE = "f231ef6"
 LAYERS, EXPERTS = 61, 256
 
 
@@ -36,7 +36,7 @@ def experts(path, seed, layers=LAYERS):
 
 
 def released(bench):
-    """The command of 0.1.0, from this repository's history."""
+    """Its command, from this repository's history."""
     folder = bench.folder / "release"
     archive = ["git", "-C", Path(__file__).parents[2], "archive", RELEASE, "ptreecli"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(archive))) as files:
@@ -58,7 +58,9 @@ def run(bench):
     a, b = (experts(bench.folder / f"experts-{seed}.safetensors", seed) for seed in (0, 1))
     out, old = bench.folder / "out.safetensors", released(bench)
     for job, arguments in jobs(a, b, out).items():
-        commands = {"now": [PTREE, *arguments], "0.1.0": [*old, *arguments]}
+        commands = {"now": [PTREE, *arguments], "then": [*old, *arguments]}
         now, then = bench.race(commands, outputs=[out], runs=1, status=int(job == "diff")).values()
-        measured = f"{now.cpu:.1f} s of CPU, {now.cpu / then.cpu:.2f} × 0.1.0 ({then.cpu:.1f} s)"
-        bench.row(f"94,000 leaves: `{job}`", measured, "≤ 1/3", 3 * now.cpu <= then.cpu)
+        measured = (
+            f"{now.cpu:.1f} s of CPU, {now.cpu / then.cpu:.2f} × the release ({then.cpu:.1f} s)"
+        )
+        bench.row(f"94,000 leaves: `{job}`", measured, "no slower", now.cpu <= then.cpu)

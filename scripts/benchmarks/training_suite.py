@@ -58,11 +58,13 @@ def added_memory(call, output):
 
 
 def race(calls, runs, output=None):
-    """For each call, the medians of its two times, and the memory that one more run adds."""
+    """For each call, the medians of its two times, and the memory that its first run adds: later
+    ones may reuse it."""
+    memory = {name: added_memory(call, output) for name, call in calls.items()}
     rounds = [[timed(call, output) for call in calls.values()] for _ in range(int(runs))]
     return {
-        name: [*map(statistics.median, zip(*times, strict=True)), added_memory(call, output)]
-        for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True)
+        name: [*map(statistics.median, zip(*times, strict=True)), memory[name]]
+        for name, times in zip(calls, zip(*rounds, strict=True), strict=True)
     }
 
 

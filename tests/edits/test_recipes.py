@@ -184,7 +184,16 @@ def test_reverse_names_the_step_without_an_inverse(ptree, small, tmp_path, step,
 
 def test_a_reversed_rename_must_really_be_one(ptree, small, tmp_path):
     file = recipe(tmp_path, 'rename = "model.*"; to = "head"')
-    ptree("convert", small, tmp_path / "out", "--recipe", file, "--reverse", status=2)
+    ptree(
+        "convert",
+        small,
+        tmp_path / "out",
+        "--recipe",
+        file,
+        "--reverse",
+        status=2,
+        saying="cannot be reversed",
+    )
     # The step moves all of `model`, so no checkpoint that it made can hold `model.a`.
     file = recipe(tmp_path, 'rename = "model.*"; to = "h*"')
     error = ptree("convert", small, tmp_path / "out", "--recipe", file, "--reverse", status=2).err

@@ -98,7 +98,7 @@ def test_damage_is_found_and_costs_only_its_own_chunk(ptree, tmp_path):
     with pytest.raises(DamageError, match="checksum"):
         leaf[:1]
     ptree("validate", source, status=1)
-    ptree("convert", source, tmp_path / "copy.zarr", status=2)
+    ptree("convert", source, tmp_path / "copy.zarr", status=2, saying="fails its checksum")
 
 
 def test_whole_chunks_count_against_the_budget(ptree, tmp_path):

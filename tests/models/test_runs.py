@@ -72,7 +72,9 @@ def test_only_names_that_mean_steps_are_steps(ptree, tmp_path, prefix):
     for number in (1, 2, 3):
         pt.save(tmp_path / f"in/{prefix}{number}", weights(number))
     before = snapshot(tmp_path)
-    ptree("prune", tmp_path / "in", "--keep-last", 1, "--yes", status=2)
+    ptree(
+        "prune", tmp_path / "in", "--keep-last", 1, "--yes", status=2, saying="is not a checkpoint"
+    )
     assert f"{prefix}1" in ptree("convert", tmp_path / "in", tmp_path / "out", status=2).err
     assert snapshot(tmp_path) == before
 

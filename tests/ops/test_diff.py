@@ -182,7 +182,7 @@ def test_a_state_meets_its_export(ptree, tmp_path):
     out = ptree("diff", state, export, "--subtree", "params", status=1).out
     assert out.splitlines()[0].split() == ["removed", "layers.{3..5}", "6", "leaves"]
     ptree("diff", state, export, "--subtree", "params", "--select", "layers.1")
-    ptree("diff", state, export, "--subtree", "nothing", status=2)
+    ptree("diff", state, export, "--subtree", "nothing", status=2, saying="no such path")
 
 
 def test_a_large_chunk_is_decoded_once(ptree, tmp_path, monkeypatch):
@@ -198,7 +198,7 @@ def test_a_large_chunk_is_decoded_once(ptree, tmp_path, monkeypatch):
 def test_damage_and_bad_options_are_not_differences(ptree, tmp_path):
     first, second = (saved(tmp_path / name, {"w": normal((4,))}) for name in "ab")
     for options in (("--atol", "-1"), ("--rtol", "nan"), ("--structure", "--atol", "1")):
-        ptree("diff", first, second, *options, status=2)
+        ptree("diff", first, second, *options, status=2, saying="tolerance")
     flip_bit(second / "w/c/0", 0)
     assert "w: chunk c/0 fails its checksum" in ptree("diff", first, second, status=2).err
 
@@ -258,4 +258,4 @@ def test_one_subtree_for_each_side(ptree, tmp_path):
     assert "2 leaves" in ptree("diff", export, state, "--subtree", "", "--subtree", "model").out
     assert pt.diff(state, export, subtree=["model", ""]).equal
     assert not ptree("diff", state, state, "--subtree", "model").err
-    ptree("diff", export, state, *["--subtree", "model"] * 3, status=2)
+    ptree("diff", export, state, *["--subtree", "model"] * 3, status=2, saying="once for each side")

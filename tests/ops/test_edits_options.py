@@ -184,4 +184,13 @@ def test_like_lists_all_that_does_not_fit(ptree, tmp_path):
 
 def test_the_template_is_never_replaced(ptree, tmp_path):
     source, template = [saved(tmp_path / name, {"a": normal(2)}) for name in ("in", "like")]
-    ptree("convert", source, template, "--like", template, "--force", status=2)
+    ptree(
+        "convert",
+        source,
+        template,
+        "--like",
+        template,
+        "--force",
+        status=2,
+        saying="the output is the input",
+    )

@@ -206,7 +206,7 @@ def test_a_damaged_companion_in_a_native_checkpoint_is_found(ptree, step, tmp_pa
     ptree("convert", step, native := tmp_path / "a.zarr")
     (native / "%files/data%2Fposition/c/0").write_bytes(b"3" + bytes(4))
     assert "checksum" in ptree("validate", native, status=1).out
-    ptree("convert", native, tmp_path / "out", "--to=orbax", status=2)
+    ptree("convert", native, tmp_path / "out", "--to=orbax", status=2, saying="fails its checksum")
 
 
 def test_force_replaces_the_items_too(ptree, step, tmp_path):

@@ -85,12 +85,12 @@ def test_signs_of_work_half_done_are_warnings(findings, tmp_path):
 
 def test_what_is_not_damage_exits_with_2(ptree, native, tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
-    ptree("validate", native, tmp_path / "nothing", status=2)
-    ptree("validate", tmp_path / "notes.txt", status=2)
-    ptree("validate", native, "--step", 1, status=2)
-    ptree("validate", native, "--quick", "--finite", status=2)
-    ptree("validate", native, "--select", "z", status=2)
-    ptree("validate", native, "--json", "--report", "junit", status=2)
+    ptree("validate", native, tmp_path / "nothing", status=2, saying="no such file")
+    ptree("validate", tmp_path / "notes.txt", status=2, saying="unknown format")
+    ptree("validate", native, "--step", 1, status=2, saying="--step does not apply")
+    ptree("validate", native, "--quick", "--finite", status=2, saying="does not go with --quick")
+    ptree("validate", native, "--select", "z", status=2, saying="nothing matches 'z'")
+    ptree("validate", native, "--json", "--report", "junit", status=2, saying="choose one")
 
 
 def test_a_folder_that_lost_what_it_is_known_by_is_damaged(findings, native, tmp_path):

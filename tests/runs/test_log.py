@@ -168,8 +168,8 @@ def test_the_best_step_is_taken_wherever_a_step_is(ptree, tmp_path):
     assert pt.diff(run, run / "2", step="min:loss").equal
     assert [each["subject"][-1] for each in pt.validate(run, step="min:loss").checked] == ["2"]
     assert "Its metrics are loss" in ptree("inspect", run, "--step", "min:los", status=2).err
-    ptree("inspect", run / "1", "--step", "min:loss", status=2)
-    ptree("inspect", run, "--step", "best", status=2)
+    ptree("inspect", run / "1", "--step", "min:loss", status=2, saying="--step does not apply")
+    ptree("inspect", run, "--step", "best", status=2, saying="'best' is not a number")
 
 
 def test_the_last_steps_are_averaged(ptree, tmp_path):
@@ -178,8 +178,12 @@ def test_the_last_steps_are_averaged(ptree, tmp_path):
     mean = np.mean([state(step)["params"]["head"] for step in (2, 3, 4)], 0, "f8").astype("f4")
     assert_same(pt.load(out)["params"]["head"], mean)
     assert pt.load(out)["step"] == 4
-    for wrong in (["--average", "--last", 5], ["--last", 2], [run, "--average", "--last", 2]):
-        ptree("merge", run, *wrong, "-o", tmp_path / "no", status=2)
+    for cause, wrong in {
+        "only 4 finished steps": ["--average", "--last", 5],
+        "needs --average": ["--last", 2],
+        "takes one run": [run, "--average", "--last", 2],
+    }.items():
+        ptree("merge", run, *wrong, "-o", tmp_path / "no", status=2, saying=cause)
 
 
 @pytest.mark.parametrize("kind", ["native", "orbax"])

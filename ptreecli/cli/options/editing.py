@@ -11,7 +11,7 @@ editing_options = bundle(
     click.option(
         "--dequantize",
         is_flag=True,
-        help="First turn the FP8, int8, MXFP4 or GGUF weights of each input into floats.",
+        help="First turn the quantised weights of each input into floats.",
     ),
     click.option(
         "--recipe",

@@ -51,7 +51,9 @@ writing_options = bundle(
         metavar="CKPT",
         help="Quantise with this model's scheme, layout and choice of layers.",
     ),
-    click.option("--link", is_flag=True, help="Hard-link chunk files that can be reused."),
+    click.option(
+        "--link", is_flag=True, help="Reuse chunk files: hard links, or copies within a bucket."
+    ),
     click.option(
         "--compress",
         type=click.Choice(COMPRESSIONS),

@@ -126,7 +126,9 @@ def write(contents: Contents, path: Where, output: Output) -> Written:
     keeping = output.keep_sharding
     remarks = lost_shardings(job.contents, keeping=keeping) if format == "orbax" else []
     if output.link and not done.estimate.linked:
-        remarks.append("`link` had no effect: it reuses only local chunk files that ptree wrote")
+        remarks.append(
+            "`link` had no effect: it reuses only ptree's chunk files, on one disk or server"
+        )
     amounts = len(arrays), sum([leaf.nbytes for _, leaf in arrays])
     cost, dry_run = done.cost() if output.quantizes else None, output.dry_run
     return Written(

@@ -116,7 +116,13 @@ def test_one_ranks_file_alone_is_not_converted(ptree, tmp_path):
 
 def test_partial_sums_are_unread(ptree, tmp_path):
     save_ranks(tmp_path, (2,), lambda mesh: {"g": DTensor.from_local(GRID, mesh, [Partial()])})
-    ptree("convert", tmp_path / "model_rank_0.pt", tmp_path / "out.zarr", status=2)
+    ptree(
+        "convert",
+        tmp_path / "model_rank_0.pt",
+        tmp_path / "out.zarr",
+        status=2,
+        saying="one rank's part",
+    )
 
 
 def test_ranks_with_other_tensors_or_with_plain_ones_are_not_joined(tmp_path):
