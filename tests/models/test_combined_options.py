@@ -5,17 +5,25 @@ from tests.support import normal
 
 QUERY = "model.layers.0.self_attn.q_proj"
 MODEL = {"config.json", "model.safetensors"}
+ADAPTER = {
+    "adapter_config.json": {"peft_type": "LORA", "r": 1, "lora_alpha": 1},
+    "adapter_model.safetensors": {
+        f"base_model.model.{QUERY}.lora_A.weight": normal((1, 8)),
+        f"base_model.model.{QUERY}.lora_B.weight": normal((8, 1)),
+    },
+}
 
 
-def llama(folder, seed=0, files=()):
+def llama(folder, seed=0, files=(), depth=1):
     shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (16, 8))
     for name in ("input_layernorm", "post_attention_layernorm"):
         shapes[f"model.layers.0.{name}"] = shapes["model.norm"] = (8,)
     for name in [f"self_attn.{x}" for x in "qkvo"] + [f"mlp.{x}" for x in ("up", "gate", "down")]:
         shapes[f"model.layers.0.{name}_proj"] = 8, 8
+    shapes |= {k.replace(".0.", f".{n}."): x for n in range(depth) for k, x in shapes.items()}
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 16}
     config |= dict.fromkeys(["hidden_size", "intermediate_size"], 8)
-    config |= dict.fromkeys(["num_hidden_layers", "num_attention_heads"], 1)
+    config |= {"num_hidden_layers": depth, "num_attention_heads": 1}
     arrays = {f"{name}.weight": normal(shape, seed) for name, shape in shapes.items()}
     return filled(folder, {"config.json": config, "model.safetensors": arrays} | dict(files))
 
@@ -25,6 +33,25 @@ def test_quantised_weights_leave_the_state_of_training_behind(ptree, tmp_path):
     done = ptree("convert", step, out := tmp_path / "out", "--quantize", "int8")
     assert names_in(out) == MODEL
     assert "optimizer.pt" in done.out + done.err
+
+
+def test_codes_do_not_lose_the_config_that_explains_them(ptree, refused, tmp_path):
+    ptree("convert", llama(tmp_path / "a"), codes := tmp_path / "codes", "--quantize", "int8")
+    command = "convert", codes, (out := tmp_path / "out"), "--to", "safetensors"
+    refused("quantized", out, *command, "--config", "quantization_config=")
+    ptree(*command, "--dequantize")
+    assert "quantization_config" not in config_of(out)
+
+
+def test_layers_do_not_move_under_an_adapter_that_lies_beside_them(ptree, refused, tmp_path):
+    source, out = llama(tmp_path / "a", files=ADAPTER, depth=2), tmp_path / "out"
+    ptree("convert", source, half := tmp_path / "half", "--to", "safetensors", "--cast", "f16")
+    assert names_in(half) == MODEL | ADAPTER.keys()
+    command = "convert", source, out, "--to", "safetensors", "--drop", "model.layers.0"
+    command += "--rename", "model.layers.1=model.layers.0"
+    refused("adapter-beside", out, *command)
+    ptree(*command, "--drop", "adapter_*")
+    assert names_in(out) == MODEL
 
 
 def test_a_part_does_not_replace_the_weights_under_a_whole_models_config(ptree, tmp_path):

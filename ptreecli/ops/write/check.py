@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ptreecli.editing import datasets
+from ptreecli.editing.quantized import DEQUANTIZE
 from ptreecli.engine.sources import sources_of
 from ptreecli.engine.zeros import find_zeros
 from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG
 from ptreecli.formats.writer import Writer
 from ptreecli.models import check as models
+from ptreecli.models.consistency import by_name
+from ptreecli.models.quantization import NUMBER, layers_in, settings_of
 from ptreecli.refusals import refuse, refuse_finding
 
 
@@ -28,6 +32,9 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
         for each in found:
             if each not in known:
                 refuse_finding(each)
+    if has_config and not writer.holds_everything:
+        _check_adapter(contents, original)
+        _check_declared(contents, original)
     for each in _zeros(contents, original):
         refuse_finding(each._replace(code="damaged-input"))
     if writer.holds_everything:
@@ -35,6 +42,25 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
     for path in [] if writer.holds_everything else [p for p, x in contents.arrays if x.facts.text]:
         hint = "Write zarr, or leave it out with `drop`."
         raise UsageError("this format cannot hold an array of strings", path=path, hint=hint)
+
+
+def _check_adapter(contents: Contents, original: Contents) -> None:
+    """Loaders apply an adapter that lies beside a model, and it finds its layers by their names."""
+    if {CONFIG, ADAPTER_CONFIG} <= contents.files.keys():
+        now, before = by_name(contents.tree), by_name(original.tree)
+        held = set(now.values())
+        for name in filter(NUMBER.search, before):
+            if name not in now or (before[name] in held and now[name] is not before[name]):
+                message = f"{name} has moved or is gone, and the adapter beside it cannot follow"
+                hint = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
+                refuse("adapter-beside", message, file=ADAPTER_CONFIG, hint=hint)
+
+
+def _check_declared(contents: Contents, original: Contents) -> None:
+    is_quantized = CONFIG in contents.files and contents is not original and layers_in(contents)
+    if is_quantized and settings_of(original).sections and not settings_of(contents).sections:
+        message = "would no longer say that the weights are quantised"
+        refuse("quantized", message, file=CONFIG, hint=DEQUANTIZE)
 
 
 def _zeros(contents: Contents, original: Contents) -> Iterator[Finding]:
