@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,12 +25,14 @@ _INERT = re.compile(
     r"|pretraining_tp|name_or_path|problem_type|gradient_checkpointing|\.\d+$"
 )
 _OF_SAVING = re.compile(r"_.*|output_(attentions|hidden_states)|transformers_version|use_cache")
+_FAMILY = "general.architecture"
 _ROPE = re.compile(r"rope_(scaling|parameters)\.")
 
 
 def check_alike(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
     """The user may choose a value with one of `settings`."""
     chosen = {_plain(text.partition("=")[0].strip() + ".") for text in settings}
+    _check_gguf_keys(inputs, chosen)
     for model in models_in(inputs[0]):
         key = model.key(CONFIG)
         configs = [(each, config) for each in inputs if (config := read_config(each, key))]
@@ -68,6 +71,21 @@ def _says_the_same(first: Contents, other: Contents, key: str) -> bool:
                 return not (is_named or any(differences(ours, theirs)))
             return not changed
     return False
+
+
+def _check_gguf_keys(inputs: Sequence[Contents], chosen: Container[str]) -> None:
+    """A GGUF file's config is its keys that start with the name of its architecture."""
+    for first, other in itertools.pairwise(x for x in inputs if _FAMILY in x.metadata):
+        start = f"{first.metadata[_FAMILY]}."
+        keys = sorted(key for key in {*first.metadata, *other.metadata} if key.startswith(start))
+        for key in [_FAMILY, *keys]:
+            ours, theirs = first.metadata.get(key), other.metadata.get(key)
+            is_idle = key in (f"{start}context_length", f"{start}vocab_size")
+            if ours != theirs and not is_idle and _plain(f"{key}.") not in chosen:
+                message = (
+                    f"{key} is {ours} in {first.sources[0]}, and {theirs} in {other.sources[0]}"
+                )
+                refuse("stale-config", message, hint=f"Choose with `config` {key}=VALUE.")
 
 
 def _is_rope(chosen: str, path: str) -> bool:

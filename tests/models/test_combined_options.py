@@ -1,6 +1,9 @@
 """Options that are right by themselves stay right together."""
 
-from tests.models.samples import filled, names_in
+import numpy as np
+from safetensors.numpy import load_file
+
+from tests.models.samples import config_of, filled, names_in
 from tests.support import normal
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -54,6 +57,14 @@ def test_layers_do_not_move_under_an_adapter_that_lies_beside_them(ptree, refuse
     assert names_in(out) == MODEL
 
 
+def test_a_quantised_merge_is_a_safetensors_folder_whatever_its_inputs(ptree, tmp_path):
+    ptree("convert", llama(tmp_path / "a"), first := tmp_path / "torch", "--to", "torch")
+    second, out = llama(tmp_path / "b", 1), tmp_path / "out"
+    ptree("merge", first, second, "--average", "--quantize", "int8", "-o", out)
+    assert load_file(out / "model.safetensors")[f"{QUERY}.weight"].dtype == np.int8
+    assert "quantization_config" in config_of(out)
+
+
 def test_a_part_does_not_replace_the_weights_under_a_whole_models_config(ptree, tmp_path):
     source, old = llama(tmp_path / "a"), llama(tmp_path / "b", 1)
     before = (old / "model.safetensors").read_bytes()
@@ -64,3 +75,11 @@ def test_a_part_does_not_replace_the_weights_under_a_whole_models_config(ptree, 
     assert names_in(out) == {"model.safetensors"}
     ptree("convert", source, old, "--drop", "config.json", "--to", "safetensors", "--force")
     assert names_in(old) == MODEL
+
+
+def test_an_adapter_beside_one_input_is_not_applied_to_the_average(ptree, refused, tmp_path):
+    inputs, out = [llama(tmp_path / "a", 0, ADAPTER), llama(tmp_path / "b", 1)], tmp_path / "out"
+    for order in inputs, inputs[::-1]:
+        refused("adapter-beside", out, "merge", *order, "--average", "-o", out)
+    ptree("merge", *inputs, "--average", "--drop", "adapter_*", "-o", out)
+    assert names_in(out) == MODEL

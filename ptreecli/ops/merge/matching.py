@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from collections.abc import Sequence
 
 from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import model_files
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, model_files
 from ptreecli.formats.folder.names import weights_among
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.spelling import spelled_alike
@@ -19,11 +20,14 @@ from ptreecli.ops.write.model_folder import open_supplier
 from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
+_GGUF_TOKENS = "tokenizer.ggml.tokens"
+
 
 def for_arithmetic(
     inputs: Sequence[Contents], method: Method, config_from: Where | None
 ) -> list[Contents]:
     check_unmerged(inputs)
+    _check_gguf_tokens(inputs)
     source = None
     if config_from is not None and differ(inputs):
         source = open_supplier(locate(config_from)).contents
@@ -32,7 +36,21 @@ def for_arithmetic(
     return by_token(inputs, has_base=method.has_base, weights=method.weights, source=source)
 
 
+def _check_gguf_tokens(inputs: Sequence[Contents]) -> None:
+    """Rows are matched by token only in model folders."""
+    for first, other in itertools.pairwise(x for x in inputs if _GGUF_TOKENS in x.metadata):
+        if first.metadata[_GGUF_TOKENS] != other.metadata[_GGUF_TOKENS]:
+            message = f"has other tokens than {first.sources[0]}"
+            hint = "Merge the model folders that they were made from, and write that as GGUF."
+            refuse("other-tokenizer", message, file=other.sources[0], hint=hint)
+
+
 def check_unmerged(inputs: Sequence[Contents]) -> None:
+    adapted = [each for each in inputs if {CONFIG, ADAPTER_CONFIG} <= each.files.keys()]
+    if 0 < len(adapted) < len(inputs):
+        message = "holds an adapter, which loaders apply to this input alone"
+        hint = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
+        refuse("adapter-beside", message, file=adapted[0].sources[0], hint=hint)
     for key, file in model_files(inputs[0]).items():
         is_model = any(each.is_standard for each in weights_among([posixpath.basename(key)]))
         if is_model and not all(file.is_same(each.files.get(key, file)) for each in inputs):

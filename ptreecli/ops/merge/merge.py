@@ -131,6 +131,8 @@ def _written(
     is_model = not contents.files.keys().isdisjoint([*CONFIGS, MODULES])
     if default not in WRITABLE or (default == "torch" and not is_model):
         default = "safetensors" if is_model else "zarr"
+    if request.output.quantizes and default != "gguf":
+        default = "safetensors"
     name = "" if target is None else locate(target).name
     format = output_format(name, request.output.format, default)
     if target is None:

@@ -69,6 +69,24 @@ def test_edits_that_the_keys_cannot_follow_are_refused(ptree, refused, tmp_path)
     np.testing.assert_array_equal(written["output.weight"], sample_tensors()["output.weight"])
 
 
+def test_files_that_compute_or_tokenise_differently_are_not_averaged(ptree, refused, tmp_path):
+    def model(name, value, tokens, base):
+        keys = {"tokenizer.ggml.tokens": list(tokens), "llama.rope.freq_base": base}
+        return write_gguf(
+            tmp_path / name, {"token_embd.weight": np.full((2, 8), value, "f4")}, keys
+        )
+
+    out = tmp_path / "out.gguf"
+    command = "merge", "--average", "-o", out, model("a.gguf", 1, "ab", 1e4)
+    refused("other-tokenizer", out, *command, model("b.gguf", 3, "ba", 1e4))
+    longer = model("c.gguf", 3, "ab", 1e6)
+    assert "llama.rope.freq_base" in refused("stale-config", out, *command, longer)
+    ptree(*command, longer, "--config", "llama.rope.freq_base=10000")
+    written = gguf.GGUFReader(out)
+    assert written.fields["llama.rope.freq_base"].contents() == 1e4
+    assert (written.tensors[0].data == 2).all()
+
+
 VALUES = [st.text(), st.booleans(), st.integers(0, 2**31 - 1), st.floats(width=32, allow_nan=False)]
 
 
