@@ -132,10 +132,13 @@ def test_a_harmless_repeat_is_no_error(ptree, samples, tmp_path):
     assert done.err.count("given twice") == 1
 
 
-def test_validate_says_that_a_lock_file_does_not_cover_the_config(ptree, tmp_path):
+def test_validate_says_when_a_lock_file_does_not_cover_the_config(ptree, tmp_path):
     model, lock = FIXTURES / "field/cast_config_dtype/model", tmp_path / "lock.json"
-    lock.write_text(ptree("inspect", model, "--json", "--digest").out)
-    assert "the files beside the tree are not" in ptree("validate", model, "--against", lock).out
+    document = ptree("inspect", model, "--json", "--digest").json
+    for is_covered in True, False:
+        lock.write_text(json.dumps(document if is_covered else document | {"files": {}}))
+        said = ptree("validate", model, "--against", lock).out
+        assert ("the files beside the tree are not" not in said) == is_covered
 
 
 def test_dequantising_names_the_settings_that_it_takes_away(ptree, tmp_path):
