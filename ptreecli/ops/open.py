@@ -65,11 +65,13 @@ def open_all(
     *,
     with_companions: bool = False,
     needs_all: bool = True,
+    loading: bool = False,
     narrowed: int | None = None,
 ) -> list[Checkpoint]:
     """A step applies to those inputs that are runs, and a pattern must match in at least one.
 
     Unless it `needs_all` that is selected, the caller must `insist_on` what it does use.
+    For `loading`, arrays must be known to be whole.
     Only the first so many are `narrowed`; by default, all.
     """
     locations = [locate(path) for path in paths]
@@ -97,8 +99,11 @@ def open_all(
             checkpoint.insist_on(checkpoint.tree)
         if needs_all and with_companions:
             _refuse_doubts(checkpoint)
-        else:
-            warn_of(checkpoint.findings)
+            continue
+        for found in checkpoint.findings:
+            if loading and found.code == "one-rank":
+                refuse_finding(found._replace(code="damaged-input"))
+        warn_of(checkpoint.findings)
     return checkpoints
 
 

@@ -97,7 +97,7 @@ def load(
     reading = _Reading(placement, chosen, FRAMEWORKS[framework], into is not None)
     own = Membership.of(process, TIMEOUT).process or job_process()
     with allowing(allow):
-        (checkpoint,) = open_all([path], Selection(step), needs_all=False)
+        (checkpoint,) = open_all([path], Selection(step), needs_all=False, loading=True)
         try:
             template = None if like is None else Template(walk, like)
             if own and own.of > 1:

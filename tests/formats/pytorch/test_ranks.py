@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import ptreecli as pt
-from ptreecli.errors import DamageError, FormatError, PtreeWarning
+from ptreecli.errors import DamageError, FormatError, PtreeWarning, RefusalError
 from tests.formats.pytorch.ranks import cut, playing
 from tests.support import FIXTURES, assert_same
 
@@ -159,6 +159,8 @@ class TestHuggingFaceExport:
         ptree("validate", "--strict", files[0].parent, status=1)
         with pytest.warns(PtreeWarning, match="only one rank"):
             pt.open(files[0])
+        with pytest.raises(RefusalError, match="only one rank"):
+            pt.load(files[0])
 
     def test_a_later_ranks_file_under_another_name_is_no_model(self, ptree, files):
         file = files[1].rename(files[1].parent.parent / "model.safetensors")
