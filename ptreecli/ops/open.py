@@ -100,9 +100,9 @@ def open_all(
         if needs_all and with_companions:
             _refuse_doubts(checkpoint)
             continue
-        for found in checkpoint.findings:
-            if loading and found.code == "one-rank":
-                refuse_finding(found._replace(code="damaged-input"))
+        for doubt in checkpoint.findings:
+            if loading and doubt.code == "one-rank":
+                refuse_finding(doubt._replace(code="damaged-input"))
         warn_of(checkpoint.findings)
     return checkpoints
 
