@@ -64,6 +64,8 @@ class _Changes:
                 is_kept = after[tensor.stored].shape[axis:][:1] == (length := leaf.shape[axis],)
                 if is_kept and expected(self._old, size) == length:
                     yield from [tensor.stored] * (expected(self._new, size) not in (None, length))
+                elif is_kept and self._is_changed(tuple(k for k in size.keys if "vocab" in k)):
+                    yield tensor.stored
 
     def _fits(self, name: str, axis: int, old: int, new: int) -> bool:
         if old == new:

@@ -136,7 +136,9 @@ def _wrong_shapes(keys: Keys, tensors: list[Tensor], arrays: Named) -> Iterator[
         is_certain = is_plain and has_usual_flags(keys, tensor)
         for axis, size in stored_sizes(tensor, leaf) if leaf.element.kind == "float" else ():
             is_vocabulary = tensor.vocabulary_axis == axis + leaf.ndim == 0 and leaf.shape[-1] > 1
-            wanted = expected(keys, size) if is_certain or is_vocabulary else None
+            # Another factor may stand for a key that could not be tried, such as a list.
+            is_judged = size.factor == 1 and (is_certain or is_vocabulary)
+            wanted = expected(keys, size) if is_judged else None
             if wanted not in (None, leaf.shape[axis]):
                 said = " and ".join(f"{keys.spelled(p)} is {keys.stated(p)}" for p in size.keys)
                 has = plural(leaf.shape[0], "row") if is_vocabulary else f"shape {[*leaf.shape]}"

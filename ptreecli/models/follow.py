@@ -20,10 +20,11 @@ from ptreecli.models.consistency import (
     known_tensors,
     stored_sizes,
 )
-from ptreecli.models.keys import Keys
+from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import Doubt, Layers, Stack, numbered, restate, stacks
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_VOCABULARY = re.compile(r"((text_config|encoder|decoder)\.)*vocab_size")
 _SENSITIVE = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log)$")
 
 
@@ -106,7 +107,8 @@ class ConfigFollower:
         growths = {new - old for old, new in sizes.values() if old in olds}
         if len(growths) != 1:
             return
-        paths = {f"{above}vocab_size" for above in ("", "text_config.")}
+        paths = {*filter(_VOCABULARY.fullmatch, flattened(self._config))}
+        paths.add("text_config.vocab_size" if "text_config" in self._config else "vocab_size")
         for tensor in (t for t in tensors if sizes.get(t.stored, (0,))[0] in olds):
             paths.update(*[size.keys for _, size in stored_sizes(tensor, after[tensor.stored])])
         values = {path: self._keys.get(path) for path in paths if "vocab" in path}

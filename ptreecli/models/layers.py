@@ -145,6 +145,10 @@ def _moves(keys: Keys, stack: Stack, origins: list[int]) -> Iterator[Doubt]:
 def _unlisted(keys: Keys, stack: Stack) -> dict[str, Rule]:
     """Lists with an item for each layer, where the default is one value or the key is not read."""
     above = stack.key.rpartition(".")[0]
+    groups = keys.architecture.layers if keys.architecture else ()
+    rivals = [each for each in groups if each["depth"][0][1:].rpartition(".")[0] == above]
+    if rivals[1:] and not any(key.endswith("num_hidden_layers") for key in stack.facts["depth"]):
+        return {}  # They are the other stack's.
     section = (keys.stated(above) if above else None) or keys.config
     section = section if isinstance(section, dict) else {}
     paths = {f"{above}.{key}".lstrip("."): key for key in section}

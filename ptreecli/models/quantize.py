@@ -98,7 +98,8 @@ def quantized(contents: Contents, name: str) -> Contents:
     if not (chosen := _linear(model, arrays, preset.scheme)):
         message = f"the model has no linear layer that {name} can hold"
         raise UsageError(message, hint="Its blocks must divide a layer. GPT-2's Conv1D is none.")
-    if _SPLIT.match(model.model_type):
+    # For compressed-tensors it also expects Llama 4's experts one by one.
+    if _SPLIT.match(model.model_type) or (model.model_type[:6] == "llama4" and name != "fp8-block"):
         message = f"transformers cannot load a quantised {model.model_type}"
         refuse("unloadable", message, hint="Make it smaller with `cast` bf16 instead.", file=CONFIG)
     if any(each.expert is not None for weight in chosen for each in model.read(weight)):
@@ -202,6 +203,7 @@ def _linear(model: Architecture, arrays: Named, scheme: Scaled) -> list[str]:
             not (is_special or is_rearranged or (tensor.part and not is_expert))
             and bool(NUMBER.search(name))
             and name.endswith(".weight")
+            and not name.endswith("weight.weight")  # The loader would misplace its scale.
             and NUMBER.sub("#", tensor.loaded) not in tied
             and leaf.element.tag in ("bf16", "f16", "f32")
             and all(

@@ -33,6 +33,8 @@ class Wrong(Exception):
 
 def merge(*arguments):
     result = CliRunner().invoke(command, ["merge", *map(str, arguments)], catch_exceptions=False)
+    if "error: interrupted" in result.stderr:
+        raise KeyboardInterrupt
     if "bug in ptree" in result.stderr or (not result.exit_code and "warning" in result.stderr):
         raise Wrong(result.stderr)
     if result.exit_code:
@@ -88,8 +90,9 @@ class Trial:
         if not tiny.are_close(found[..., : logits.shape[-1]], logits):
             raise Wrong("other logits")
         # The logits do not show a tower that the input does not pass through.
-        for name, tensor in model.state_dict().items() if state else ():
-            if tensor.is_floating_point() and not torch.allclose(tensor, state[name], atol=1e-5):
+        loaded = model.state_dict()
+        for name, tensor in (state or {}).items():
+            if tensor.is_floating_point() and not torch.allclose(loaded[name], tensor, atol=1e-5):
                 raise Wrong(f"{name} differs")
 
     def convert(self, out, **options):
@@ -111,7 +114,9 @@ class Trial:
         if not tiny.are_close(tiny.logits(merged, self.given), logits):
             raise NoJob("PEFT's own merge has other logits")
         merge(self.base, "--lora", self.folder / "adapter", "-o", out)
-        self.judge(out, logits, merged.state_dict())
+        # PEFT's merge also changes what a layer is tied to, which the adapter did not.
+        tied = {*tensors.ties(self.model).values(), *tensors.ties(self.model)}
+        self.judge(out, logits, {k: x for k, x in merged.state_dict().items() if k not in tied})
 
     def cast(self, out):
         self.convert(out, cast="bf16")

@@ -183,7 +183,8 @@ def _shrunk(config, sizes, narrow, fill):
     is_staged = isinstance(config.get("depths"), list)
     for key, value in config.items():
         if is_section(key, value):
-            value = _shrunk(value, sizes, narrow, fill)
+            inner = sizes._replace(vocabulary=sizes.vocabulary + 12 * ("vision" in key))
+            value = _shrunk(value, inner, narrow, fill)
         elif re.search("token_(id|index)|^pad_index", key) and type(value) is int:
             value = value if value < 90 else 90 + value % 61
         elif key.endswith("token_id") and isinstance(value, list):

@@ -1,7 +1,10 @@
 """After an edit, transformers loads the model that was asked for, or the job is refused."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -172,6 +175,15 @@ class TestWhatWouldNotLoad:
         ptree(*job, "--rename=net=")
         torch.testing.assert_close(logits(out), logits(llama))
 
+    def test_a_config_waits_in_zarr_for_its_names(self, ptree, refused, llama, tmp_path, out):
+        names = ("--rename=model=net.model", "--rename=lm_head=net.lm_head")
+        ptree("convert", llama, tmp_path / "net.zarr", *names)
+        assert pt.validate(tmp_path / "net.zarr", strict=True).ok
+        job = ("convert", tmp_path / "net.zarr", out, FOLDER)
+        assert "reads none" in refused("stale-config", out, *job)
+        ptree(*job, "--rename=net=")
+        torch.testing.assert_close(logits(out), logits(llama))
+
     @pytest.mark.parametrize("part", ["--select=model.layers.1", "--subtree=model"])
     def test_a_part_is_written_without_the_config(self, ptree, llama, out, part):
         report = ptree("convert", llama, out, FOLDER, part, "--json").json
@@ -224,3 +236,12 @@ def test_the_table_is_of_the_installed_transformers():
     table = FIXTURES.parents[1] / "ptreecli/models/architectures.jsonl"
     made_with = json.loads(table.read_text().partition("\n")[0])[1]["transformers"]
     assert made_with == transformers.__version__, "run scripts/architectures"
+
+
+def test_a_sample_of_the_sweep_ends_right():
+    root = FIXTURES.parents[1]
+    command = [sys.executable, "-m", "zoo.sweep", "--sample", "8", "--seed", "1"]
+    paths = {"PYTHONPATH": f"{root}:{root}/scripts", "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"\ndrop_last +(\d+)", done.stdout)[1]) >= 4
