@@ -165,7 +165,7 @@ def folding(path):
 
 
 MODEL = damage.FIELD / "cast_config_dtype/model"
-TO_FOLDER = planning("safetensors", cast="bf16", drop="**.layers.0")
+TO_FOLDER = planning("safetensors", cast="bf16", drop="**.layers.0", allow="stale-config")
 TO_ORBAX = planning("orbax", keep_sharding=True)
 
 TARGETS = {

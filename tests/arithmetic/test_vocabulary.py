@@ -106,7 +106,7 @@ def test_a_tied_model_and_an_untied_one_give_an_untied_merge(ptree, tmp_path, or
 
 
 def test_the_weights_of_a_sentence_encoders_modules_count(ptree, tmp_path):
-    a, dense = FIXTURES / "field/sentence_modules/encoder", "2_Dense/model.safetensors"
+    a, dense = FIXTURES / "sentence_modules/encoder", "2_Dense/model.safetensors"
     b, stored = shutil.copytree(a, tmp_path / "b"), load_file(a / dense)
     save_file({name: 3 * x for name, x in stored.items()}, b / dense)
     assert "2_Dense" in ptree("diff", a, b, status=1).out

@@ -14,7 +14,7 @@ from hypothesis import given, settings, strategies as st
 import ptreecli as pt
 from ptreecli.editing.arrays import stacked, transposed, unstacked
 from ptreecli.editing.tracing import trace
-from ptreecli.lazy import scratch
+from ptreecli.lazy import scratch, team
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.raw import RawArray
 from ptreecli.storage.local import store
@@ -40,7 +40,7 @@ def test_fortran_order_is_read_a_few_times_at_most(
     array = random_array((2048, 2048), "float32")
     group = zarr.open_group(tmp_path / "in", zarr_format=2)
     group.create_array("w", data=array, chunks=chunks, order="F", compressors=compressor)
-    readers = store._LocalReader, scratch._SpilledRegion
+    readers = store._LocalReader, team.Spill
     reads = [counted(monkeypatch, each, "read_into", lambda *a: len(a[2])) for each in readers]
     ptree("convert", tmp_path / "in", tmp_path / "out.safetensors", "--max-memory=4MiB")
     assert array.nbytes // 2 < sum(map(sum, reads)) <= 4 * array.nbytes

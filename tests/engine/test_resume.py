@@ -67,7 +67,7 @@ class Tasks:
 def work(monkeypatch, source):
     monkeypatch.setattr(job, "JOURNAL_FROM", 0)
     monkeypatch.setattr(tasks, "TASK_BYTES", EACH)
-    monkeypatch.setattr(plain_bytes, "_STEP_BYTES", EACH)
+    monkeypatch.setattr(plain_bytes, "STEP_BYTES", EACH)
     return Tasks(monkeypatch)
 
 

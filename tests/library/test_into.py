@@ -97,8 +97,8 @@ def test_a_dtensor_gets_its_shard(rank, tmp_path):
 
 
 def test_no_second_copy_is_made(tmp_path):
-    path = saved(tmp_path / "a", [np.ones((6000, 4000), np.float32)])
-    state = [torch.zeros(6000, 4000, dtype=torch.bfloat16)]
+    path = saved(tmp_path / "a", [np.ones((12000, 4000), np.float32)])
+    state = [torch.zeros(12000, 4000, dtype=torch.bfloat16)]
     with pytest.warns(PtreeWarning, match="cast"), pytest.MonkeyPatch.context() as patch:
         patch.setattr("ptreecli.ops.load.destinations.new_buffers", pytest.fail)
         tracemalloc.start()

@@ -163,7 +163,7 @@ class TestComponents:
         assert codes(pt.validate(pipeline)) == ["truncated", "missing-file"]
 
     def test_modules_beside_weights_at_the_root(self):
-        tree = pt.load(folder := FIELD / "sentence_modules/encoder")
+        tree = pt.load(folder := FIXTURES / "sentence_modules/encoder")
         assert_same(tree.pop("2_Dense"), pt.load(folder / "2_Dense"))
         assert_same(tree, pt.load(folder / "model.safetensors"))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import time
 
 import numpy as np
@@ -59,7 +60,7 @@ class TestFilesBesideTheWeights:
         assert codes(pt.validate(step)) == ["missing-shard"]
 
     def test_a_modules_weights(self, tmp_path):
-        folder = field_copy("sentence_modules", tmp_path) / "encoder"
+        folder = shutil.copytree(FIXTURES / "sentence_modules/encoder", tmp_path / "encoder")
         os.truncate(folder / "2_Dense/model.safetensors", 200)
         assert failures(folder) == [("truncated", "2_Dense/model.safetensors")]
 

@@ -5,7 +5,7 @@ import pytest
 import ptreecli as pt
 from ptreecli.errors import UsageError
 from tests.models.samples import FIELD, config_of, field_copy, filled, names_in, sharded, weights
-from tests.support import assert_same, saved, snapshot
+from tests.support import FIXTURES, assert_same, saved, snapshot
 
 INDEX = "model.safetensors.index.json"
 VARIANT = sharded("model.fp16", "model.safetensors.index.fp16.json", 2)
@@ -74,7 +74,7 @@ def test_an_adapter_in_pytorchs_format_gets_the_name_that_peft_looks_for(convert
 
 
 def test_the_modules_of_a_sentence_encoder_come_along(convert, tmp_path):
-    assert not convert(source := FIELD / "sentence_modules/encoder")
+    assert not convert(source := FIXTURES / "sentence_modules/encoder")
     assert names_in(tmp_path / "out") == names_in(source)
 
 

@@ -57,8 +57,8 @@ def test_every_shard_is_numpys_slice(ptree, data, shape):
             source = saved(Path(folder, "source"), {"w": whole})
             ptree("convert", source, path, "--to", format, "--chunk-size", size)
         with (
-            mock.patch("ptreecli.lazy.scratch.block_size", lambda _: block),
-            mock.patch.object(executor, "block_size", lambda _: block),
+            mock.patch("ptreecli.lazy.scratch.block_size", lambda *_: block),
+            mock.patch.object(executor, "block_size", lambda *_: block),
             mock.patch.object(filling, "tasks", mock.Mock(TASK_BYTES=task)),
             watching() as seen,
         ):

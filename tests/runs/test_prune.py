@@ -150,7 +150,10 @@ def test_a_model_folder_keeps_its_other_files_and_a_final_model_stays(ptree, tmp
     for step in (7, 10):
         shutil.copytree(run / "checkpoint-5", run / f"checkpoint-{step}")
     before = snapshot(run)
-    ptree("prune", run, "--keep-last", 2, "--slim", "model.norm", "--yes")
+    slim = "prune", run, "--keep-last", 2, "--slim", "model.norm", "--yes"
+    ptree(*slim, status=2, saying="[stale-config]")
+    assert snapshot(run) == before
+    ptree(*slim, "--allow", "stale-config")
     after, weights = snapshot(run), "checkpoint-7/model.safetensors"
     assert load(before.pop(weights)).keys() - load(after.pop(weights)).keys() == {
         "model.norm.weight"

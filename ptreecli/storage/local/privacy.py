@@ -13,10 +13,10 @@ from ptreecli.storage.local import folders
 _EVERYBODY_ELSE = stat.S_IRWXG | stat.S_IRWXO
 
 
-def closed_bits(paths: Iterable[str], work: str) -> int:
-    """The permissions of those who cannot read all of `paths`, for an output in the folder `work`.
-    A private folder that holds the output too keeps them out by itself."""
-    shared, group, closed = set(PurePath(work).parents), os.stat(work).st_gid, 0
+def closed_bits(paths: Iterable[str], work: str, group: int) -> int:
+    """The permissions of those who cannot read all of `paths`, for an output of `group` in the
+    folder `work`. A private folder that holds the output too keeps them out by itself."""
+    shared, closed = set(PurePath(work).parents), 0
     real = [PurePath(os.path.realpath(path)) for path in paths]
     for path in {above for each in real for above in (each, *each.parents)} - shared:
         with suppress(OSError):

@@ -113,7 +113,12 @@ class LocalStaging(Staging):
             read = keys - outer
             closed = [key for key in _private(store.seen) if read & {key, *folders_above(key)}]
             paths += map(store.path, [*outer, *closed[:_MOST_LOOKS], *sorted(read)[:_MOST_LOOKS]])
-        self._closed = privacy.closed_bits(paths, self._folder)
+        group = os.stat(self._folder).st_gid
+        with suppress(OSError):  # Where it can, the output takes the group of what it replaces.
+            old, user = self._replaced_status(), os.geteuid()
+            if user == 0 or (old.st_uid == user and old.st_gid in os.getgroups()):
+                group = old.st_gid
+        self._closed = privacy.closed_bits(paths, self._folder, group)
         if self._closed:
             with suppress(OSError):
                 os.chmod(self._folder, os.stat(self._folder).st_mode & ~self._closed)
@@ -181,10 +186,13 @@ class LocalStaging(Staging):
                 return True
         return bool(self._found.sealed)
 
+    def _replaced_status(self) -> os.stat_result:
+        return os.stat(folders.below(self._target, next(iter(self._replaced), "")))
+
     def _keep_rights(self) -> None:
         """A private checkpoint stays private, and stays its owner's when root replaces it."""
         with suppress(OSError):
-            old = os.stat(folders.below(self._target, next(iter(self._replaced), "")))
+            old = self._replaced_status()
             folders.hand_over(self._new, old)
             if "" in self._replaced and not self._is_folder:
                 os.chmod(self._new, stat.S_IMODE(old.st_mode))
