@@ -23,12 +23,13 @@ save_file({{"weight": weights.astype(ml_dtypes.bfloat16)}}, path)
 """
 # The loop has the first core to itself. Threads inherit the second from the one that starts them.
 BESIDE_A_SAVE = """
-import os, sys, time
+import os, shutil, sys, time
 import ptreecli as pt
 own, other = sorted(os.sched_getaffinity(0))[:2]
 os.sched_setaffinity(0, {other})
 tree = pt.load(sys.argv[1])
-pt.save(sys.argv[2], tree, background=True, force=True).result()
+pt.save(sys.argv[2], tree, background=True).result()
+shutil.rmtree(sys.argv[2])
 
 def speed(goes_on):
     os.sched_setaffinity(0, {own})
@@ -39,9 +40,10 @@ def speed(goes_on):
     return turns / (time.perf_counter() - start), time.perf_counter() - start
 
 before = speed(lambda seconds: seconds < 1)[0]
-saving = pt.save(sys.argv[2], tree, background=True, force=True)
+saving = pt.save(sys.argv[2], tree, background=True)
 during, seconds = speed(lambda _: not saving.done())
 saving.result()
+shutil.rmtree(sys.argv[2])
 print(2 * during / (before + speed(lambda seconds: seconds < 1)[0]), seconds)
 """
 PY_SPY = Path(sys.executable).with_name("py-spy")
@@ -125,18 +127,7 @@ def race(bench, jobs, copied, out):
 def samples(command, out, which):
     """How often py-spy finds it in a task. Imports, some of which tasks make, are start-up."""
     with tempfile.NamedTemporaryFile("r") as profile:
-        spy = [
-            PY_SPY,
-            "record",
-            which,
-            "--nonblocking",
-            "-r",
-            1000,
-            "-f",
-            "raw",
-            "-o",
-            profile.name,
-        ]
+        spy = [PY_SPY, "record", which, "--nonblocking", "-r1000", "-fraw", "-o", profile.name]
         subprocess.run([*map(str, [*spy, "--", *command])], capture_output=True)
         lines = [line for line in profile if "perform (" in line and "importlib" not in line]
     remove(out)
