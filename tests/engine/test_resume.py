@@ -27,12 +27,13 @@ EACH = 64 * KiB
 
 # A process that stops in its tracks once it has run half of the tasks.
 HALFWAY = f"""
-import itertools, pathlib, time
+import itertools, pathlib, signal, time
 from ptreecli.cli.main import main
 from ptreecli.ops.write import job
 from ptreecli.engine import plan
 from ptreecli.engine import tasks
 job.JOURNAL_FROM, tasks.TASK_BYTES = 0, {EACH}
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 run, count = plan._run_steps, itertools.count()
 def run_or_stall(*arguments):
     if next(count) == 12:
