@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from ptreecli.formats.folder.config import DTYPE_KEYS, QUANTIZATION_KEY, Config, sections
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import are_equal
-from ptreecli.models.architectures import TIE, architecture
+from ptreecli.models.architectures import NUMBER, TIE, architecture
 from ptreecli.models.consistency import (
     HEAD,
     Named,
@@ -118,7 +118,7 @@ class ConfigFollower:
 
     def _follow_layers(self) -> None:
         found = stacks(self._config, self._before)
-        levels = {stack.name: len(re.findall(r"\.\d+\.", stack.name)) for stack in found}
+        levels = {stack.name: len(NUMBER.findall(stack.name)) for stack in found}
         now = {level: numbered(self._after, level) for level in {*levels.values()}}
         picks = {s.name: self._origins(s, now[levels[s.name]].get(s.name, {})) for s in found}
         depths = {stack.key: stack.depth for stack in found}

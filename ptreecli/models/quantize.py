@@ -76,7 +76,7 @@ _FUSED = re.compile(  # Servers load each of these sets, within one module, as o
 _ROUTER = re.compile(r"(\.|expert_)(gate|router)\.weight$")
 # transformers splits some `.weight` of these as it loads, and fails at that in a quantised folder.
 _SPLIT = re.compile(
-    r"dinov2|hrm_text|molmo[23]|(qianfan|unlimited)_ocr|sapiens2|tipsv2|nemo_speech"
+    r"dinov2|ernie4_5_vl|hrm_text|molmo[23]|(qianfan|unlimited)_ocr|sapiens2|tipsv2|nemo_speech"
 )
 _CALIBRATED = (
     "It needs calibration data, which ptree does not use. Choose a scheme with `quantize`."

@@ -20,7 +20,8 @@ from ptreecli.cli.main import main as command
 from ptreecli.errors import PtreeError, PtreeWarning
 from zoo import tensors, tiny
 
-TYPES = sorted({name for task in tiny.MAIN_TASKS[:5] for name in tiny.TASKS[task]})
+TASKS = {*tiny.MAIN_TASKS} - {"speech_seq_2_seq", "multimodal_lm"}
+TYPES = sorted({name for task in TASKS for name in tiny.TASKS[task]})
 
 
 class NoJob(Exception):
@@ -60,7 +61,11 @@ class Trial:
         self.given = tiny.inputs(self.model)
         self.logits = tiny.logits(self.model, self.given)
         self.save(self.model, self.base)
-        self.judge(self.base, self.logits)
+        loaded = self.judge(self.base, self.logits)
+        saved = self.model.state_dict().items()
+        self.reset = {
+            name for name, x in saved if not torch.equal(x, loaded[name])
+        }  # By the loader.
 
     def save(self, model, folder):
         model.save_pretrained(folder)
@@ -91,9 +96,13 @@ class Trial:
             raise Wrong("other logits")
         # The logits do not show a tower that the input does not pass through.
         loaded = model.state_dict()
-        for name, tensor in (state or {}).items():
-            if tensor.is_floating_point() and not torch.allclose(loaded[name], tensor, atol=1e-5):
+        for name, tensor in self._kept(state) if state else ():
+            if not torch.allclose(loaded[name], tensor, atol=1e-5):
                 raise Wrong(f"{name} differs")
+        return loaded
+
+    def _kept(self, state):
+        return [(k, x) for k, x in state.items() if x.is_floating_point() and k not in self.reset]
 
     def convert(self, out, **options):
         pt.convert(self.base, out, format="safetensors", **options)
@@ -154,28 +163,39 @@ class Trial:
         raise NoJob("no stack of layers")
 
     def _drop(self, out, end):
-        name = self._stacks()[end]
-        stack = self.model.get_submodule(name)
-        number = range(len(stack))[end]
+        """From the encoder or the decoder, or else from each stack: one key may count several."""
+        names = [*dict.fromkeys(self._stacks())]
+        is_apart = self.model.config.is_encoder_decoder or len(names) > 2
+        stacks = {
+            name: self.model.get_submodule(name) for name in ([names[end]] if is_apart else names)
+        }
         try:
-            with tiny.bypassing([stack[number]]):
+            with tiny.bypassing([stack[end] for stack in stacks.values()]):
                 logits = tiny.logits(self.model, self.given)
         except Exception as error:
             raise NoJob(f"the model does not run without that layer: {error!r}") from None
+        lasts = {self._stored(name): len(stack) - 1 for name, stack in stacks.items()}
+        drop = [f"{at}{last if end else 0}" for at, last in lasts.items()]
+        rename = [f"{at}{{1..{last}}}={at}{{0..{last - 1}}}" for at, last in lasts.items()]
+        self.convert(out, drop=drop, rename=[] if end else rename)
+        self.judge(out, logits)
+
+    def _stored(self, name):
+        """How the names of this stack's layers begin in the file."""
         with safe_open(self.base / "model.safetensors", "pt") as file:
             names, level = {*file.keys()}, len(tensors.NUMBER.findall(name))
         links = tensors.links(self.model)
         self.model._weight_conversions = None
-        stored = next(
-            (s for s, to, _ in links if to.startswith(f"{name}.{number}.") and s in names), ""
-        )
-        numbers = [*tensors.NUMBER.finditer(stored)]
-        if len(numbers) <= level:
-            raise NoJob("its layers are stored under other numbers")
-        prefix, last = stored[: numbers[level].start()], len(stack) - 1
-        rename = [] if number else [f"{prefix}{{1..{last}}}={prefix}{{0..{last - 1}}}"]
-        self.convert(out, drop=f"{prefix}{number}", rename=rename)
-        self.judge(out, logits)
+        for stored, loaded, _ in links:
+            numbers = [*tensors.NUMBER.finditer(stored)][level:]
+            if (
+                loaded.startswith(f"{name}.1.")
+                and stored in names
+                and numbers
+                and numbers[0][0] == "1"
+            ):
+                return stored[: numbers[0].start()]
+        raise NoJob("its layers are stored under other numbers")
 
     def drop_last(self, out):
         self._drop(out, -1)
@@ -217,11 +237,8 @@ class Trial:
         self.convert(out, quantize="fp8")
         model = self.load(out, quantization_config=CompressedTensorsConfig(dequantize=True))
         found = model.state_dict()
-        for name, tensor in self.model.state_dict().items():
-            if (
-                tensor.is_floating_point()
-                and (found[name].float() - tensor).norm() > 0.05 * tensor.norm()
-            ):
+        for name, tensor in self._kept(self.model.state_dict()):
+            if (found[name].float() - tensor).norm() > 0.05 * tensor.norm():
                 raise Wrong(f"{name} differs")
 
 
