@@ -157,6 +157,18 @@ def wide_paths(contents: Contents, dtype: str) -> frozenset[Path]:
     return frozenset(path for path, _ in contents.arrays if found and str(path) in found)
 
 
+def refuse_rounded(contents: Contents, original: Contents) -> None:
+    """A cast of a bare tree has no config to tell it what to spare."""
+    wide = {str(path) for path, leaf in original.arrays if leaf.element.name == "float32"}
+    cast = {path: leaf.element.name for path, leaf in contents.arrays if str(path) in wide}
+    for dtype in sorted({*cast.values()} & {"float16", "bfloat16"}):
+        for path in sorted(wide_paths(contents, dtype), key=str):
+            if cast.get(path) == dtype:
+                message = f"is rounded to {dtype}, but this model keeps it in float32"
+                hint = "Cast with `convert`, which spares such weights."
+                refuse("stale-config", message, hint=hint, path=path)
+
+
 def with_stated_dtype(contents: Contents) -> Contents:
     """After a cast the configs name the weights' dtype, even if the weights had it already."""
     for model in models_in(contents):

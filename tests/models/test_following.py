@@ -227,6 +227,13 @@ def test_a_cast_spares_what_transformers_keeps_in_float32(ptree, out):
     assert torch.float32 in {tensor.dtype for tensor in found.values()}
 
 
+def test_a_tree_that_was_cast_without_its_config_is_not_saved_as_that_model(out):
+    model = pt.open(FIXTURES / "cast_router_bias/model")
+    with pytest.raises(RefusalError, match="keeps it in float32"):
+        pt.save(out, pt.edits.cast(model.tree, "bf16"), format="safetensors", companions=model)
+    assert not out.exists()
+
+
 def test_inspect_says_what_the_model_is(ptree, llama):
     line = "model: LlamaForCausalLM (llama), 4 layers, width 16, 40 tokens"
     assert line in ptree("inspect", llama).out

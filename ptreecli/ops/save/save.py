@@ -16,6 +16,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.frameworks.table import tie_key
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
+from ptreecli.models.refit import refuse_rounded
 from ptreecli.ops.open import Selection, Where, open_all
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.save.background import Saving
@@ -82,6 +83,8 @@ def save(
             (original,) = open_all([source], Selection(), with_companions=True)
             contents, _ = edited(original.contents, _with_facts(contents.tree, original))
             contents = contents.replace(sources=())  # A tree in memory may replace its source.
+            if format in ("safetensors", "torch"):
+                refuse_rounded(contents, original.contents)
         if metadata is not None:
             contents = contents.replace(metadata=checked_metadata(metadata))
         request = Save(contents, path, output, Membership.of(process, timeout))
