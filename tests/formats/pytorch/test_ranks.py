@@ -73,10 +73,13 @@ def test_strided_shards_are_joined_in_order_or_refused(tmp_path_factory, length,
 def test_the_ranks_of_torch_checkpointing_are_joined(tmp_path):
     alone = torch_checkpointing.CheckpointWriterConfig(barrier_config=None, write_to_temp_dir=False)
     saver = torch_checkpointing.SyncCheckpointSaverConfig(writer_config=alone)
+    # Its direct writes are unaligned, which ext4 rejects.
+    plain = torch_checkpointing.storage.filesystem.LocalFileSystemStorageConfig(use_direct_io=False)
+    config = torch_checkpointing.CheckpointManager.Config(save=saver, storage_config=plain)
     (step := tmp_path / "step_5").mkdir()
     for rank in range(2):
         with playing(rank, (2,)) as mesh:
-            manager = torch_checkpointing.CheckpointManager.Config(save=saver).build()
+            manager = config.build()
             state = {"model": rows(mesh), "optimizer": {"m": cut(-GRID, mesh, [Shard(1)])}}
             manager.save(str(step), state)
             manager.close()
