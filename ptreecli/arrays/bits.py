@@ -22,7 +22,7 @@ def bits_of(array: Array) -> Array:
 def normalise(array: Array, element: ElementType, *, big_endian: bool = False) -> None:
     """Make freshly read elements canonical, in place: little-endian, and spare bits zero."""
     if element.bits < 8:
-        bits_of(array)[...] &= (1 << element.bits) - 1
+        bits_of(array)[...] &= np.uint8((1 << element.bits) - 1)
     elif big_endian and element.size > 1:
         (array if element.kind == "complex" else bits_of(array)).byteswap(inplace=True)
 

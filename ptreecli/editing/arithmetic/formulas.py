@@ -141,9 +141,9 @@ def _random_bits(seed: int, places: Array) -> Array:
     """The outputs of SplitMix64 (Steele et al., 2014), which can be had in any order."""
     bits: Array = places * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> shift
+        bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
-    bits ^= bits >> 31
+    bits ^= bits >> np.uint64(31)
     return bits
 
 
