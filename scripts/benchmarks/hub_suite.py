@@ -15,12 +15,13 @@ from ptreecli.cli.main import main
 
 def counting(receive):
     def counted(*arguments):
-        sizes.append(len(data := receive(*arguments)))
-        return data
+        sizes.append(receive(*arguments))
+        return sizes[-1]
     return counted
 
 sizes = []
-socket.socket.recv, ssl.SSLSocket.recv = map(counting, (socket.socket.recv, ssl.SSLSocket.recv))
+for kind in (ssl.SSLSocket, socket.socket):
+    kind.recv_into = counting(kind.recv_into)
 main(sys.argv[2:], standalone_mode=False)
 open(sys.argv[1], "w").write(str(sum(sizes)))
 """
@@ -36,4 +37,4 @@ def run(bench):
         costs = bench.race({"ours": [*uncached, PTREE, *arguments], "peer": peer})
     times = costs["ours"].seconds / costs["peer"].seconds
     measured = f"{received / 1024:.0f} KiB, in {times:.2f} × the time of `get_safetensors_metadata`"
-    bench.row(f"{job}: download", measured, "< 1 MiB", 0 < received < MiB)
+    bench.row(f"{job}: download", measured, "< 1 MiB", 1024 < received < MiB)
