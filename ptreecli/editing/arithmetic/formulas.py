@@ -66,7 +66,7 @@ def _scaled(weights: Sequence[float]) -> tuple[list[float], float]:
     return scaled, math.fsum(scaled)
 
 
-def _task_vectors(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:
+def task_vectors(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:
     """The first block, which is the base's, and then each other block less that one."""
     base = widened(next(blocks), dtype)
     # A mask of -inf that is the same in both has not changed, although inf - inf is NaN.
@@ -121,7 +121,7 @@ class TaskArithmetic(NamedTuple):
     drop: Drop | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        vectors = _task_vectors(blocks, self.dtype)
+        vectors = task_vectors(blocks, self.dtype)
         base = next(vectors)
         vectors = self.drop(vectors, window) if self.drop else vectors
         total = next(vectors) * self.weights[0]
@@ -171,7 +171,7 @@ class Thresholds(NamedTuple):
                 upper = -1 if shift == shifts[0] else upper
                 if word.itemsize == 4 and kernels.run("count_digits", row, upper, base, block) == 0:
                     continue
-                _, vector = _task_vectors(iter([base, block]), self.dtype)
+                _, vector = task_vectors(iter([base, block]), self.dtype)
                 bits = np.abs(vector, out=vector).reshape(-1).view(word)
                 if upper >= 0:
                     bits -= upper << shift + _DIGIT_BITS  # Smaller ones wrap around.
@@ -202,7 +202,7 @@ class Ties(NamedTuple):
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         thresholds = self._least(next(blocks))
-        vectors = _task_vectors(blocks, self.dtype)
+        vectors = task_vectors(blocks, self.dtype)
         base = next(vectors)
         vote, total, weights = (np.zeros_like(base) for _ in range(3))
         trimmed, vectors = [], self.drop(vectors, window) if self.drop else vectors

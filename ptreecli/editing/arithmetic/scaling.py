@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ptreecli.arrays import windows
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Shape, Window
-from ptreecli.editing.arithmetic.formulas import Thresholds, _task_vectors
+from ptreecli.editing.arithmetic.formulas import Thresholds, task_vectors
 from ptreecli.lazy.derived import Sweep
 
 _TINY = 1e-6
@@ -26,7 +26,7 @@ class StockRatio(NamedTuple):
         pairs = [*itertools.combinations_with_replacement(range(count), 2)]
 
         def visit(totals: Array, slab: Window, blocks: Iterator[Array]) -> None:
-            _, *vectors = _task_vectors(blocks, "float64")
+            _, *vectors = task_vectors(blocks, "float64")
             at = windows.selector(windows.broadcast(slab, shape))
             for n, (a, b) in enumerate(pairs):
                 totals[n, ...][at] += (vectors[a] * vectors[b]).sum(axes, keepdims=True)
@@ -46,7 +46,7 @@ class Stock(NamedTuple):
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         ratio = next(blocks)
-        base, *vectors = _task_vectors(blocks, "float64")
+        base, *vectors = task_vectors(blocks, "float64")
         return np.asarray(base + ratio * sum(vectors) / len(vectors))
 
 
@@ -59,7 +59,7 @@ class Trim(NamedTuple):
         (least,) = Thresholds([self.keep], "float64")(sweep, (1,))
 
         def visit(sums: Array, slab: Window, blocks: Iterator[Array]) -> None:
-            sizes = abs([*_task_vectors(blocks, "float64")][1])
+            sizes = abs([*task_vectors(blocks, "float64")][1])
             sums += sizes.sum(), (sizes * (sizes >= least)).sum()
 
         whole, kept = sweep(np.zeros(2), visit)
@@ -71,5 +71,5 @@ class Trimmed(NamedTuple):
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         least, gain = next(blocks).reshape(-1).tolist()
-        base, vector = _task_vectors(blocks, "float64")
+        base, vector = task_vectors(blocks, "float64")
         return np.asarray(base + vector * (abs(vector) >= least) * gain)
