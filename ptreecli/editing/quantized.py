@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ptreecli.arrays.dtypes import ElementType
 from ptreecli.editing.tracing import Placed, trace
 from ptreecli.errors import UsageError
 from ptreecli.formats.gguf.scheme import quantized as blocks
-from ptreecli.lazy.elementwise import Identity
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf, arrays_of, uncast
 from ptreecli.quantization.layers import Layer, find_layers, is_of_activations, may_be_quantized
 from ptreecli.quantization.settings import Settings
 from ptreecli.refusals import refuse
@@ -52,7 +51,7 @@ def check_understood(arrays: Arrays, layers: Sequence[Layer], settings: Settings
 def check_plain(tree: Any, file: str | None = None) -> None:
     """Before arithmetic."""
     for layer in layers_of(arrays_of(tree)) if arrays_of(tree, may_be_quantized) else ():
-        raise meaningless(Path(*layer.codes.split(".")), file)
+        raise meaningless(Path.dotted(layer.codes), file)
 
 
 def meaningless(path: Path, file: str | None = None) -> UsageError:
@@ -100,13 +99,14 @@ def together(before: Arrays, tree: Any, *, is_part: bool = False) -> Any:
         now = {name: fates.get(name, [old[name]]) for name in layer.stored}
         codes, others = now.pop(layer.codes), [name for name in now if name != layer.codes]
         is_edited = any(each.leaf is not old[layer.codes].leaf for each in codes)
+        is_cast = any(uncast(each.leaf) is not each.leaf for each in codes)
         is_moved = all(str(each.path) != layer.codes for each in codes)
         for name in others:
             path, leaf = old[name]
             stays, is_lost = name not in fates, not now[name] and name in layer.parts.values()
             if not codes:
                 removed += [path] * (stays and not is_part)
-            elif is_edited and (_is_cast(codes) or (stays and leaf.size > 1)):
+            elif is_edited and (is_cast or (stays and leaf.size > 1)):
                 _refuse_apart(f"is edited apart from {name}", old[layer.codes].path)
             elif (is_moved and stays) or (is_part and not now[name]):
                 removed += [path] * stays
@@ -114,10 +114,6 @@ def together(before: Arrays, tree: Any, *, is_part: bool = False) -> Any:
             elif is_lost:
                 _refuse_apart(f"means nothing without {name}", old[layer.codes].path)
     return surgery.graft_all(surgery.remove(tree, removed), added) if removed or added else tree
-
-
-def _is_cast(codes: Iterable[Placed]) -> bool:
-    return any(isinstance(getattr(each.leaf, "formula", None), Identity) for each in codes)
 
 
 def _refuse_apart(what: str, path: Path) -> None:

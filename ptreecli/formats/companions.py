@@ -55,4 +55,4 @@ class Companion(NamedTuple):
 
 def path_of(name: str) -> Path:
     """How patterns see a companion: `rng` takes in `rng/key`, and `*.pt` matches `optimizer.pt`."""
-    return Path(*name.replace("/", ".").split("."))
+    return Path.dotted(name.replace("/", "."))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ptreecli.tree.nodes import ABSENT
 from ptreecli.tree.paths import Key, Path, quote
 from ptreecli.tree.stored import leaves
 
-_LISTS = ("leaves", "arrays")
+_LISTS = ("leaves", "arrays", "named")
 
 
 class Attachment(NamedTuple):
@@ -58,6 +58,15 @@ class Contents:
     def arrays(self) -> Sequence[tuple[Path, ArrayLeaf]]:
         return [each for each in self.leaves if isinstance(each[1], ArrayLeaf)]
 
+    @functools.cached_property
+    def named(self) -> Mapping[str, ArrayLeaf]:
+        """The arrays by their dotted names."""
+        return {str(path): leaf for path, leaf in self.arrays}
+
+    @property
+    def unedited(self) -> Contents:
+        return self.original or self
+
     def replace(self, **fields: Any) -> Contents:
         other = dataclasses.replace(self, **fields)
         if other.tree is self.tree:  # A large tree takes long to go through.
@@ -66,9 +75,12 @@ class Contents:
 
     def with_tree(self, tree: Any) -> Contents:
         """For a tree in which nothing has moved; else see `editing.contents`."""
-        return (
-            self if tree is self.tree else self.replace(tree=tree, original=self.original or self)
-        )
+        return self if tree is self.tree else self.replace(tree=tree, original=self.unedited)
+
+    def with_files(self, files: Mapping[str, Companion], spare: Container[str] = ()) -> Contents:
+        """With these too, and without the `spare` ones, whose loss is no loss."""
+        kept = {key: file for key, file in self.files.items() if key not in spare}
+        return self.replace(files={**kept, **files})
 
     def leaving_out(self, names: Iterable[str], reason: str) -> Contents:
         lost = [LeftOut(name, reason) for name in names]

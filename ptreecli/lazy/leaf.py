@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ptreecli import kernels
@@ -345,9 +345,19 @@ def operand_sizes(inputs: Sequence[ArrayLeaf]) -> list[int]:
     return sizes if all(sizes) else []
 
 
+Named = Mapping[str, ArrayLeaf]
+
+
 def cast(leaf: ArrayLeaf, element: ElementType, label: str | None = None) -> ArrayLeaf:
     check_cast(leaf.element, element)
     return ElementwiseArray(Identity(), [leaf], leaf, element, label)
+
+
+def uncast(leaf: ArrayLeaf) -> ArrayLeaf:
+    """What `leaf` was before any casts."""
+    while isinstance(leaf, ElementwiseArray) and isinstance(leaf.formula, Identity):
+        leaf = leaf.inputs[0]
+    return leaf
 
 
 def arrays_of(
@@ -356,3 +366,7 @@ def arrays_of(
     if where is None:
         return [each for each in leaves(tree) if isinstance(each[1], ArrayLeaf)]
     return leaves(tree, lambda leaf: isinstance(leaf, ArrayLeaf) and where(leaf))
+
+
+def by_name(tree: Any) -> dict[str, ArrayLeaf]:
+    return {str(path): leaf for path, leaf in arrays_of(tree)}

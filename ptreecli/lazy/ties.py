@@ -7,8 +7,7 @@ from typing import Any
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.windows import Window
-from ptreecli.lazy.elementwise import Identity
-from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf, arrays_of, uncast
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import map_leaves
@@ -21,8 +20,8 @@ def update_ties(before: Any, after: Any) -> Any:
     """
     if not arrays_of(after, _tie_of):
         return after
-    paths = {(_uncast(leaf), leaf.element): path.quoted() for path, leaf in arrays_of(after)}
-    partners = {path.quoted(): _uncast(leaf) for path, leaf in arrays_of(before)}
+    paths = {(uncast(leaf), leaf.element): path.quoted() for path, leaf in arrays_of(after)}
+    partners = {path.quoted(): uncast(leaf) for path, leaf in arrays_of(before)}
 
     def update(_: Path, leaf: Any) -> Any:
         if not isinstance(leaf, ArrayLeaf) or not (tie := _tie_of(leaf)):
@@ -34,12 +33,7 @@ def update_ties(before: Any, after: Any) -> Any:
 
 
 def _tie_of(leaf: ArrayLeaf) -> str | None:
-    return leaf.facts.tie or _uncast(leaf).facts.tie
-
-
-def _uncast(leaf: ArrayLeaf) -> ArrayLeaf:
-    is_cast = isinstance(leaf, ElementwiseArray) and isinstance(leaf.formula, Identity)
-    return leaf.inputs[0] if is_cast else leaf
+    return leaf.facts.tie or uncast(leaf).facts.tie
 
 
 def true_ties(arrays: Sequence[tuple[Path, ArrayLeaf]]) -> dict[ArrayLeaf, ArrayLeaf]:

@@ -199,7 +199,7 @@ def low_rank(
     """`shape` is that of a parameter that is wrapped by itself, such as a stack of experts."""
 
     def refusal(reason: str) -> UsageError:
-        return UsageError(reason, file=file, path=Path(*name.split(".")))
+        return UsageError(reason, file=file, path=Path.dotted(name))
 
     table = "embedding_" if any(part.startswith("embedding_") for part in parts) else ""
     needed = {f"{table}A", f"{table}B"}

@@ -53,7 +53,7 @@ def without_repeats(inputs: Sequence[Contents]) -> list[Contents]:
     result: list[Contents] = []
     for each in inputs:
         same = [key for key in each.files if result and _says_the_same(inputs[0], each, key)]
-        each = each.replace(files={k: x for k, x in each.files.items() if k not in same})
+        each = each.with_files({}, same)
         state = filter(is_training_state, each.files)
         result.append(each.without_files(state, "training cannot resume from merged weights"))
     return result

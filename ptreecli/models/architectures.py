@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 _TABLE = os.path.join(os.path.dirname(__file__), "architectures.jsonl")
 NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_IN_LAYER = re.compile(rf"\.{NUMBER.pattern}\.")
 TIE = "tie_word_embeddings"
 _KINDS = ("linear", "conv1d", "embedding", "conv", "experts")
 _ROLES = ("tokens", "head", "router")
@@ -161,6 +162,10 @@ class Architecture:
         """All that a model of this class may store, with `#` for the numbers of layers."""
         pairs = ((name, each) for name, entry in self.entries.items() for each in entry.split(";"))
         return [_tensor(name, name, entry, []) for name, entry in pairs]
+
+
+def is_in_layer(name: str) -> bool:
+    return bool(_IN_LAYER.search(name))
 
 
 def architecture(config: Mapping[str, Any] | None) -> Architecture | None:

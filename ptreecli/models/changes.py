@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ptreecli.formats.folder.config import Config
+from ptreecli.lazy.leaf import Named
 from ptreecli.models.architectures import Tensor
-from ptreecli.models.consistency import Named, expected, is_usual, known_tensors, stored_sizes
+from ptreecli.models.consistency import expected, is_usual, known_tensors, stored_sizes
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import stacks
 

@@ -4,15 +4,14 @@ a job of what it is about to write."""
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from ptreecli.errors import DamageError, FormatError
 from ptreecli.findings import Finding
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import CONFIG, read_config
+from ptreecli.formats.folder.config import CONFIG, config_if_sound
 from ptreecli.formats.folder.layout import Model, models_in
 from ptreecli.formats.folder.names import MODEL, split_variant
-from ptreecli.models.consistency import by_name, contradictions, is_foreign
+from ptreecli.lazy.leaf import by_name
+from ptreecli.models.consistency import contradictions, is_foreign
 
 
 def is_for_transformers(model: Model) -> bool:
@@ -24,9 +23,7 @@ def findings(contents: Contents, is_folder: bool = True) -> Iterator[Finding]:
     """Each names its file by its key in the folder. Outside a model folder, a config may lie beside
     weights of quite other names, until they are converted back."""
     for model in filter(is_for_transformers, models_in(contents)):
-        key, config = model.key(CONFIG), None
-        with suppress(DamageError, FormatError):  # That is reported with the other files.
-            config = read_config(contents, key)
+        config = config_if_sound(contents, key := model.key(CONFIG))
         arrays = by_name(model.tree) if config else {}
         if config and (is_folder or not is_foreign(config, arrays)):
             for message in contradictions(config, arrays):

@@ -4,39 +4,27 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from ptreecli.formats.folder.config import QUANTIZATION_KEY, Config, sections
-from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf, Named
 from ptreecli.models.architectures import NUMBER, TIE, Architecture, Size, Tensor, architecture
 from ptreecli.models.keys import Keys
-from ptreecli.models.layers import PER_LAYER, Stack, stacks
+from ptreecli.models.layers import PER_LAYER, LayerStack, stacks
 from ptreecli.units import plural
-
-Named = Mapping[str, ArrayLeaf]
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|word_embeddings|wte|shared|tok_embeddings|embed_in|token_embedding)"
     r"\.(weight|embedding)"
 )
-_IN_LAYER = re.compile(r"\.[0-9]{1,9}\.")
 _LATER_EXPERT = re.compile(r"experts\.(?:expert_)?[1-9]")
 _SPELLED_OTHERWISE = re.compile("parametrizations|num_batches_tracked")
-
-
-def by_name(tree: Any) -> dict[str, ArrayLeaf]:
-    return {str(path): leaf for path, leaf in arrays_of(tree)}
 
 
 def embeddings(arrays: Named) -> dict[str, ArrayLeaf]:
     """The tables of token embeddings, by the names that most models give them."""
     return {n: leaf for n, leaf in arrays.items() if leaf.ndim == 2 and _EMBEDDING.fullmatch(n)}
-
-
-def is_in_layer(name: str) -> bool:
-    return bool(_IN_LAYER.search(name))
 
 
 def known_tensors(model: Architecture, names: Iterable[str]) -> list[Tensor]:
@@ -146,7 +134,7 @@ def _wrong_shapes(keys: Keys, tensors: list[Tensor], arrays: Named) -> Iterator[
 
 
 def _missing(
-    keys: Keys, model: Architecture, tensors: list[Tensor], arrays: Named, found: list[Stack]
+    keys: Keys, model: Architecture, tensors: list[Tensor], arrays: Named, found: list[LayerStack]
 ) -> Iterator[str]:
     """The names of what the loader would make up."""
 

@@ -79,7 +79,7 @@ _OF_RESNETS = {
 
 
 def is_diffusion_lora(checkpoint: Checkpoint) -> bool:
-    names = (str(path) for path, _ in checkpoint.contents.arrays)
+    names = checkpoint.contents.named
     is_named = any(_COMPONENT.match(name) or ".processor.to_" in name for name in names)
     return is_named or _METADATA in checkpoint.metadata
 

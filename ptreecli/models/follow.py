@@ -9,19 +9,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ptreecli.formats.folder.config import DTYPE_KEYS, QUANTIZATION_KEY, Config, sections
-from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.leaf import ArrayLeaf, Named
 from ptreecli.lazy.ties import are_equal
-from ptreecli.models.architectures import NUMBER, TIE, architecture
-from ptreecli.models.consistency import (
-    HEAD,
-    Named,
-    embeddings,
-    is_in_layer,
-    known_tensors,
-    stored_sizes,
-)
+from ptreecli.models.architectures import NUMBER, TIE, architecture, is_in_layer
+from ptreecli.models.consistency import HEAD, embeddings, known_tensors, stored_sizes
 from ptreecli.models.keys import Keys, flattened
-from ptreecli.models.layers import Doubt, Layers, Stack, numbered, restate, stacks
+from ptreecli.models.layers import Doubt, Layers, LayerStack, numbered, restate, stacks
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VOCABULARY = re.compile(r"((text_config|encoder|decoder)\.)*vocab_size")
@@ -133,7 +126,7 @@ class ConfigFollower:
             for key in [key for key in depths if self._keys.stated(key) is None]:
                 self._keys.set(key, depths[key])  # Its default may be the depth of another stack.
 
-    def _restate(self, group: list[Stack], origins: list[int]) -> None:
+    def _restate(self, group: list[LayerStack], origins: list[int]) -> None:
         stack, count = group[0], len(origins)
         if -1 in origins:  # Then it must make no difference which layers they are.
             origins = [n % stack.depth for n in range(count)]
@@ -154,7 +147,7 @@ class ConfigFollower:
                     rest = name.removeprefix(f"{each.name}.{old}.")
                     self.expected[f"{each.name}.{new}.{rest}"] = self._before[name]
 
-    def _origins(self, stack: Stack, now: Layers) -> list[int]:
+    def _origins(self, stack: LayerStack, now: Layers) -> list[int]:
         """The number that each layer had before, or -1. Empty if the layers have a gap."""
         before, after = self._before, self._after
         if any(n not in stack.layers for n in range(stack.depth)):
@@ -234,7 +227,7 @@ class ConfigFollower:
                 section[TIE] = is_tied
 
 
-def _gap(stack: Stack, now: Layers) -> Iterator[Doubt]:
+def _gap(stack: LayerStack, now: Layers) -> Iterator[Doubt]:
     kept = sorted(n for n in now if n < stack.depth)
     if kept and kept != [*range(len(kept))] and stack.layers.keys() >= {*range(stack.depth)}:
         runs = [[*run] for _, run in itertools.groupby(kept, key=lambda n: n - kept.index(n))]

@@ -62,7 +62,7 @@ def join_adapters(inputs: Sequence[Checkpoint], method: Method) -> Contents | No
     if len(whole) < len(arrays):
         lacking = next(name for name, leaf in arrays.items() if leaf is None)
         message = "does not fit the other adapters', or needs the base's to be merged"
-        refuse("lora-factors", message, path=Path(*lacking.split(".")), hint=_FOLD)
+        refuse("lora-factors", message, path=Path.dotted(lacking), hint=_FOLD)
         return None
     configs = [read_config(each.contents, ADAPTER_CONFIG) or {} for each in inputs]
     config = configs[0] | dict.fromkeys(configs[0].keys() & _RESET)

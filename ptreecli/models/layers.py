@@ -27,7 +27,7 @@ _OTHER_DEPTHS = ("num_hidden_groups", "block_sizes", "depths", "hybrid_layer_ids
 _MOST_LAYERS = 10_000
 
 
-class Stack(NamedTuple):
+class LayerStack(NamedTuple):
     name: str  # As stored, such as `model.layers`.
     depth: int  # By the config.
     layers: Layers
@@ -55,7 +55,7 @@ def numbered(names: Iterable[str], level: int = 0) -> dict[str, Layers]:
     return found
 
 
-def stacks(config: Config, names: Iterable[str]) -> list[Stack]:
+def stacks(config: Config, names: Iterable[str]) -> list[LayerStack]:
     """The stacks among these stored names that the config counts. That of the text comes first."""
     keys, names = Keys(config), list(names)
     model = keys.architecture
@@ -63,7 +63,7 @@ def stacks(config: Config, names: Iterable[str]) -> list[Stack]:
     return [each for each in found if type(each.depth) is int and each.depth < _MOST_LAYERS]
 
 
-def _known(model: Architecture, keys: Keys, names: list[str]) -> Iterator[Stack]:
+def _known(model: Architecture, keys: Keys, names: list[str]) -> Iterator[LayerStack]:
     levels = {len(re.findall(r"\.\d+\.", n)) for each in model.layers for n in each["stacks"]}
     by_loaded = {}
     for level in levels:
@@ -79,10 +79,10 @@ def _known(model: Architecture, keys: Keys, names: list[str]) -> Iterator[Stack]
         for name, layers in filter(None, map(by_loaded.get, facts["stacks"])):
             counts = [*depths, *(len(each) for each in lists if isinstance(each, list | str))]
             depth = next((n for n in counts if n is not None), len(layers))
-            yield Stack(name, depth, layers, facts)
+            yield LayerStack(name, depth, layers, facts)
 
 
-def _guessed(keys: Keys, names: list[str]) -> Iterator[Stack]:
+def _guessed(keys: Keys, names: list[str]) -> Iterator[LayerStack]:
     """Of an unknown model, only the depth is understood: no edit of its layers is."""
     found = {} if keys.config.keys() & _OTHER_DEPTHS else numbered(names)
     for path in [section + key for section in ("text_config.", "") for key in _DEPTHS]:
@@ -92,11 +92,11 @@ def _guessed(keys: Keys, names: list[str]) -> Iterator[Stack]:
             chosen = [name for name in fitting if len(found[name]) == depth] or fitting
             facts = {"depth": [path], "moves": "unknown", "rules": {}}
             for name in chosen or sorted(usual, key=lambda name: len(found[name]))[-1:]:
-                yield Stack(name, depth, found[name], facts)
+                yield LayerStack(name, depth, found[name], facts)
             return
 
 
-def picked(config: Config, stack: Stack, origins: Sequence[int]) -> Config:
+def picked(config: Config, stack: LayerStack, origins: Sequence[int]) -> Config:
     """The config of a model whose layer `n` of this stack is the old layer `origins[n]`."""
     config = copy.deepcopy(config)
     for doubt in restate(config, stack, origins):
@@ -104,7 +104,7 @@ def picked(config: Config, stack: Stack, origins: Sequence[int]) -> Config:
     return config
 
 
-def restate(config: Config, stack: Stack, origins: Sequence[int]) -> list[Doubt]:
+def restate(config: Config, stack: LayerStack, origins: Sequence[int]) -> list[Doubt]:
     """Edits `config` as far as it can be made true."""
     old, new, origins = Keys(copy.deepcopy(config)), Keys(config), list(origins)
     if origins == [*range(stack.depth)]:
@@ -125,7 +125,7 @@ def restate(config: Config, stack: Stack, origins: Sequence[int]) -> list[Doubt]
     return doubts
 
 
-def _moves(keys: Keys, stack: Stack, origins: list[int]) -> Iterator[Doubt]:
+def _moves(keys: Keys, stack: LayerStack, origins: list[int]) -> Iterator[Doubt]:
     moves, name = stack.facts["moves"], keys.config.get("model_type")
     is_cut = origins == [*range(len(origins))]
     keeps_first = origins[:1] == [0] and 0 not in origins[1:]
@@ -142,7 +142,7 @@ def _moves(keys: Keys, stack: Stack, origins: list[int]) -> Iterator[Doubt]:
         yield Doubt(f"in {stack.name} of {name}, {why}", hint=hint)
 
 
-def _unlisted(keys: Keys, stack: Stack) -> dict[str, Rule]:
+def _unlisted(keys: Keys, stack: LayerStack) -> dict[str, Rule]:
     """Lists with an item for each layer, where the default is one value or the key is not read."""
     above = stack.key.rpartition(".")[0]
     groups = keys.architecture.layers if keys.architecture else ()

@@ -19,7 +19,7 @@ from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray, cast
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import are_equal
 from ptreecli.models.adapter import Adapter, LowRank
-from ptreecli.models.consistency import is_in_layer
+from ptreecli.models.architectures import is_in_layer
 from ptreecli.models.parameters import Parameters
 from ptreecli.refusals import refuse
 
@@ -243,4 +243,4 @@ def _with_magnitude(
     norms = StatisticArray(formulas.Norms(), [weight], shape)
     lengths = views.reshaped(magnitude, shape)
     factors = ElementwiseArray(formulas.Ratio(), [lengths, norms], norms, norms.element)
-    return ElementwiseArray(formulas.Scaled(), [weight, factors], weight, weight.element, name)
+    return ElementwiseArray(formulas.Product(), [weight, factors], weight, weight.element, name)

@@ -17,8 +17,8 @@ from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.formats.folder.layout import models_in
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.ties import are_equal
-from ptreecli.models.architectures import Tensor, architecture
-from ptreecli.models.consistency import HEAD, embeddings, is_in_layer
+from ptreecli.models.architectures import Tensor, architecture, is_in_layer
+from ptreecli.models.consistency import HEAD, embeddings
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 

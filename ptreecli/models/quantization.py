@@ -21,8 +21,8 @@ from ptreecli.formats.folder.config import (
     sections,
     with_config,
 )
-from ptreecli.lazy.leaf import arrays_of
-from ptreecli.models.architectures import architecture
+from ptreecli.lazy.leaf import by_name
+from ptreecli.models.architectures import architecture, is_in_layer
 from ptreecli.models.refit import without_broken_state
 from ptreecli.quantization.layers import Layer, may_be_quantized
 from ptreecli.quantization.settings import Settings
@@ -30,7 +30,6 @@ from ptreecli.refusals import refuse
 
 KEYS = (QUANTIZATION_KEY, "quantization", "compression_config")
 SIDE_FILES = re.compile(r"(.*/)?(hf_quant|quant|quantize|quantization)_config\.json")
-NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _CONFIGS = (CONFIG, "params.json")
 _RECORDS = re.compile(r"(.*/)?(recipe\.yaml|quant_log\.csv|quantization_map\.json)")
 _METADATA = re.compile(r"quanti[sz]|gptq|^general\.file_type$")
@@ -115,12 +114,11 @@ def check_joined(inputs: Sequence[Contents], tree: Any) -> None:
     """In a plain merge each quantised weight must come whole from one input, and that must be
     quantised as the first is, whose config is written."""
     found = [(given, layer) for given in inputs for layer in layers_in(given)]
-    now = {str(path): leaf for path, leaf in arrays_of(tree)} if found else {}
+    now = by_name(tree) if found else {}
     for given in dict(found):
-        own = {str(path): leaf for path, leaf in given.arrays}
         is_alike = not given.files or settings_of(given).sections == settings_of(inputs[0]).sections
         for layer in [layer for each, layer in found if each is given]:
-            kept = {now.get(name) is own[name] for name in layer.stored}
+            kept = {now.get(name) is given.named[name] for name in layer.stored}
             kept |= {False} if layer.name != layer.codes and layer.name in now else set()
             if True in kept and (False in kept or not is_alike):
                 message = f"{layer.codes} is quantised, and does not fit the other inputs' weights"
@@ -138,7 +136,7 @@ def _modules(contents: Contents, layers: Sequence[Layer]) -> dict[str, str]:
     """How each weight in a numbered layer is stored: in which scheme, or plainly."""
     found = {str(path): "" for path, leaf in contents.arrays if leaf.ndim == 2}
     found |= {x.name: repr(x.weight and x.weight.scheme) for x in layers}
-    return {n: kind for n, kind in found.items() if n.endswith(".weight") and NUMBER.search(n)}
+    return {n: kind for n, kind in found.items() if n.endswith(".weight") and is_in_layer(n)}
 
 
 def _renumber(settings: Config, plain: Sequence[str]) -> None:

@@ -20,18 +20,16 @@ from ptreecli.formats.folder.config import (
     read_config,
     with_config,
 )
-from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.leaf import ArrayLeaf, Named
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.transposed import TransposedArray
-from ptreecli.models.architectures import Architecture, architecture
-from ptreecli.models.quantization import KEYS, NUMBER, SIDE_FILES, layers_in, settings_of, skipped
+from ptreecli.models.architectures import NUMBER, Architecture, architecture, is_in_layer
+from ptreecli.models.quantization import KEYS, SIDE_FILES, layers_in, settings_of, skipped
 from ptreecli.quantization.layers import is_of_activations, reshaped
 from ptreecli.quantization.leaf import Overall, quantize
 from ptreecli.quantization.scaled import F32, FP8, I8, U8, Mxfp4, Nvfp4, Packed, Scaled
 from ptreecli.refusals import refuse
 from ptreecli.tree.stored import from_names
-
-Named = dict[str, ArrayLeaf]
 
 
 class Preset(NamedTuple):
@@ -125,8 +123,7 @@ def quantized(contents: Contents, name: str) -> Contents:
 def quantized_like(contents: Contents, release: Contents) -> Contents:
     """With the same scheme, names, shapes and dtypes in each layer that `release` quantises."""
     (config, arrays), file = _plain_model(contents), release.sources[0]
-    theirs = {str(path): leaf for path, leaf in release.arrays}
-    settings, layers = settings_of(release), layers_in(release)
+    theirs, settings, layers = release.named, settings_of(release), layers_in(release)
     check_understood(release.arrays, layers, settings)
     if not (layers and settings.sections):
         raise UsageError("`quantize_like` needs a quantised model's folder", file=file)
@@ -137,7 +134,7 @@ def quantized_like(contents: Contents, release: Contents) -> Contents:
         raise UsageError(f"cannot make {name}", file=file, hint=_CALIBRATED)
     shapes = {name: leaf.shape for name, leaf in theirs.items()} | {x.name: x.shape for x in layers}
     for name, leaf in arrays.items():
-        if leaf.ndim > 1 and NUMBER.search(name) and shapes.get(name) != leaf.shape:
+        if leaf.ndim > 1 and is_in_layer(name) and shapes.get(name) != leaf.shape:
             hint = "`quantize_like` is for a model with the same layers. Else use `quantize`."
             raise UsageError(f"has no {name} of the shape {list(leaf.shape)}", file=file, hint=hint)
     layers, schemes = [layer for layer in layers if layer.name in arrays], dict[str, Scaled]()
@@ -169,11 +166,11 @@ def quantized_like(contents: Contents, release: Contents) -> Contents:
         if key in each
     }
     files = {name: file for name, file in release.files.items() if SIDE_FILES.fullmatch(name)}
-    contents = with_config(contents.replace(files={**contents.files, **files}), config)
+    contents = with_config(contents.with_files(files), config)
     return contents.replace(tree=from_names(stored), original=None)
 
 
-def _plain_model(contents: Contents) -> tuple[Config, Named]:
+def _plain_model(contents: Contents) -> tuple[Config, dict[str, ArrayLeaf]]:
     for layer in layers_in(contents):
         raise UsageError(f"{layer.codes} is already quantised", hint=DEQUANTIZE)
     if settings_of(contents).sections:
@@ -181,7 +178,7 @@ def _plain_model(contents: Contents) -> tuple[Config, Named]:
     if (config := read_config(contents)) is None:
         hint = "Give it one with `config_from`, or take one model of a pipeline with `subtree`."
         raise UsageError(f"only a whole model with its {CONFIG} can be quantised", hint=hint)
-    return config, {str(path): leaf for path, leaf in contents.arrays}
+    return config, dict(contents.named)
 
 
 def _linear(model: Architecture, arrays: Named, scheme: Scaled) -> list[str]:
@@ -201,7 +198,7 @@ def _linear(model: Architecture, arrays: Named, scheme: Scaled) -> list[str]:
         is_rearranged = more or tensor.holds or tensor.transposed or tensor.is_opaque
         sets[tensor.loaded.rpartition(".")[0] if is_expert else _fused(name)][name] = (
             not (is_special or is_rearranged or (tensor.part and not is_expert))
-            and bool(NUMBER.search(name))
+            and is_in_layer(name)
             and name.endswith(".weight")
             and not name.endswith("weight.weight")  # The loader would misplace its scale.
             and NUMBER.sub("#", tensor.loaded) not in tied

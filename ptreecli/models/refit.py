@@ -5,9 +5,8 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
-from ptreecli.errors import DamageError, FormatError
+from ptreecli.errors import DamageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder import beside
 from ptreecli.formats.folder.config import (
@@ -16,15 +15,17 @@ from ptreecli.formats.folder.config import (
     MODULES,
     PIPELINE_INDEXES,
     Config,
+    config_if_sound,
     model_files,
     read_config,
     with_config,
 )
 from ptreecli.formats.folder.layout import Model, models_in
 from ptreecli.formats.folder.names import ADAPTER, split_variant
+from ptreecli.lazy.leaf import by_name
 from ptreecli.models.changes import unexplained
 from ptreecli.models.check import findings, is_for_transformers
-from ptreecli.models.consistency import by_name, contradictions, is_foreign
+from ptreecli.models.consistency import contradictions, is_foreign
 from ptreecli.models.follow import ConfigFollower, follow_dtype, kept_wide
 from ptreecli.models.keys import Keys
 from ptreecli.models.layers import Doubt
@@ -48,7 +49,7 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     and from an output that no loader reads as a model, it is left out."""
     if not (model_files(contents) or settings):
         return contents
-    original = contents.original or contents
+    original = contents.unedited
     before = {_config_of(model): model.tree for model in models_in(original) if model.tree}
     followers, models = {}, {_config_of(model): model for model in models_in(contents)}
     for key, model in models.items():
@@ -105,11 +106,10 @@ def _with_alignment_heads(contents: Contents, model: Model, follower: ConfigFoll
 def _foreign(contents: Contents) -> Iterator[tuple[str, Doubt]]:
     """Even if the input had these names: in zarr, its config may have waited for the way back."""
     for model in filter(is_for_transformers, models_in(contents)):
-        with suppress(DamageError, FormatError):  # It is copied as it is.
-            config = read_config(contents, key := model.key(CONFIG))
-            if config and is_foreign(config, arrays := by_name(model.tree)):
-                hint = "Give them its names with `rename`, `subtree` or a `recipe`."
-                yield key, Doubt(next(contradictions(config, arrays)), hint=hint)
+        config = config_if_sound(contents, key := model.key(CONFIG))
+        if config and is_foreign(config, arrays := by_name(model.tree)):
+            hint = "Give them its names with `rename`, `subtree` or a `recipe`."
+            yield key, Doubt(next(contradictions(config, arrays)), hint=hint)
 
 
 def _doubts(
@@ -120,7 +120,7 @@ def _doubts(
     stated = {text.partition("=")[0].strip().removeprefix(f"{model.folder}.") for text in settings}
     yield from (doubt for doubt in follower.doubts if stated.isdisjoint(doubt.keys))
     if before and config.keys() & _OF_A_LOADER:
-        old = _read(contents.original or contents, key) or config
+        old = _read(contents.unedited, key) or config
         yield from map(Doubt, unexplained(old, config, before, after))
         yield from _lost_tokens(contents, model, Keys(old), Keys(config))
 
@@ -180,11 +180,11 @@ def with_stated_dtype(contents: Contents) -> Contents:
 
 def without_broken_state(contents: Contents) -> Contents:
     """Trainer resumes from whatever it finds of its state, so that goes whole or not at all."""
-    files, original = model_files(contents), contents.original or contents
+    files, original = model_files(contents), contents.unedited
     state = [*filter(beside.is_training_state, files)]
     if any(map(beside.is_optimiser, original.files)) and not any(map(beside.is_optimiser, files)):
         return contents.without_files(state, "training cannot resume without the optimiser")
-    if state and by_name(contents.tree) != by_name(original.tree):
+    if state and contents.named != original.named:
         return contents.without_files(state, "training cannot resume from weights that were edited")
     return contents
 

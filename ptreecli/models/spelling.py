@@ -21,7 +21,7 @@ def is_ignored(model: Architecture, name: str) -> bool:
 
 def spelled_alike(inputs: Sequence[Contents]) -> list[Contents]:
     """With the first input's names, and without the ignored buffers that only some have."""
-    names = [{str(path) for path, _ in each.arrays} for each in inputs]
+    names = [set(each.named) for each in inputs]
     if not (odd := set.union(*names) - set.intersection(*names)):
         return [*inputs]
     models = [architecture(read_config(each)) for each in inputs]

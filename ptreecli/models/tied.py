@@ -21,7 +21,7 @@ def with_heads(inputs: Sequence[Contents]) -> list[Contents]:
     inputs = [each.with_tree(tree) for each, tree in zip(inputs, trees, strict=True)]
     if all(CONFIG not in each.files for each in inputs):
         return inputs
-    names = [{str(path) for path, _ in each.arrays} for each in inputs]
+    names = [set(each.named) for each in inputs]
     for n, each in enumerate(inputs):
         if (lacking := set().union(*names) - names[n]) and CONFIG in each.files:
             model = Parameters(each)

@@ -132,7 +132,7 @@ class Tokenizer:
             new = {str(x["id"]): {k: v for k, v in x.items() if k != "id"} for x in tokens}
             edited[_SETTINGS] = settings | {_DECODER: settings.get(_DECODER, {}) | new}
         files = {k: Companion.of_bytes(json.dumps(v).encode(), HOME) for k, v in edited.items()}
-        return Tokenizer(contents.replace(files={**contents.files, **files}))
+        return Tokenizer(contents.with_files(files))
 
 
 def with_tokenizer(contents: Contents, new: Tokenizer) -> Contents:
@@ -146,8 +146,7 @@ def with_tokenizer(contents: Contents, new: Tokenizer) -> Contents:
             stale -= old.piece_files.keys()  # transformers 5 no longer saves them; llama.cpp asks.
     if new.template:
         stale |= {key for key in old.files if "template" in key}
-    files = {key: file for key, file in contents.files.items() if key not in stale}
-    return contents.replace(files=files | new.files)
+    return contents.with_files(new.files, stale)
 
 
 def with_tokenizer_of(contents: Contents, adapter: Contents) -> Contents:

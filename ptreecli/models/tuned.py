@@ -189,10 +189,8 @@ def _as_class(contents: Contents, model: Parameters, new: Architecture) -> Conte
     contents = with_config(
         contents.with_tree(tree), model.config | {"architectures": [new.name]}, key
     )
-    if not any(each.role == "head" for each in new.tensors()):
-        files = {name: file for name, file in contents.files.items() if name != GENERATION_CONFIG}
-        contents = contents.replace(files=files)
-    return contents
+    writes_text = any(each.role == "head" for each in new.tensors())
+    return contents if writes_text else contents.with_files({}, [GENERATION_CONFIG])
 
 
 def _with_labels(

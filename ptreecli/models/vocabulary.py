@@ -206,8 +206,7 @@ def _speaking_as(contents: Contents, target: Tokenizer, *, is_first: bool) -> Co
         section.update(
             {k: v for k, v in other.items() if k.endswith(("_token_id", "_token_index"))}
         )
-    if is_first and model and GENERATION_CONFIG in {*contents.files, *theirs.files}:
-        files = {key: file for key, file in contents.files.items() if key != GENERATION_CONFIG}
-        files |= {key: file for key, file in theirs.files.items() if key == GENERATION_CONFIG}
-        contents = contents.replace(files=files)
+    if is_first and model:
+        files = {key: file for key, file in theirs.files.items() if key == GENERATION_CONFIG}
+        contents = contents.with_files(files, [GENERATION_CONFIG])
     return with_config(contents, config) if config else contents

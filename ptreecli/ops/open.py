@@ -123,7 +123,7 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
 
     for checkpoint in checkpoints:
         checkpoint.stored_bytes = None
-        checkpoint.update(original=checkpoint.contents.original or checkpoint.contents)
+        checkpoint.update(original=checkpoint.contents.unedited)
         try:
             if selection.subtree:
                 checkpoint.contents = subtree(checkpoint.contents, selection.subtree)

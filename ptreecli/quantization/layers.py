@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ptreecli.arrays import windows
 from ptreecli.arrays.dtypes import ElementType
 from ptreecli.arrays.windows import Shape
-from ptreecli.lazy.leaf import ArrayLeaf, cast
+from ptreecli.lazy.leaf import ArrayLeaf, Named, cast
 from ptreecli.lazy.transposed import TransposedArray
 from ptreecli.lazy.views import ReshapedArray
 from ptreecli.quantization import foreign
@@ -22,7 +22,6 @@ from ptreecli.quantization.scaled import EXPONENTS, FP8, I8, U8, Mxfp4, Nvfp4, P
 from ptreecli.quantization.scheme import Scheme
 from ptreecli.quantization.settings import Settings, unknown_in
 
-Named = Mapping[str, ArrayLeaf]
 Decoder = Callable[[ArrayLeaf], Quantized | None]
 """For the blocks of a format that marks them itself."""
 

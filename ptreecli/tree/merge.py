@@ -53,7 +53,7 @@ from ptreecli.units import plural
 _SHOWN_CONFLICTS = 20
 
 
-class Change(NamedTuple):
+class MergeChange(NamedTuple):
     """What a later tree did to one leaf. The side that has no leaf is None."""
 
     path: Path
@@ -81,11 +81,11 @@ def merge(
 
 
 def merge_with_report(
-    trees: Iterable[Any], overwrite: bool = False, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[Any, list[Change]]:
+    trees: Iterable[Any], overwrite: bool = False
+) -> tuple[Any, list[MergeChange]]:
     """As `merge`, with what each later tree changed. None and empty containers are not listed."""
-    changes: list[Change] = []
-    return _Merger(tuple(trees), overwrite, is_leaf, changes).run(), changes
+    changes: list[MergeChange] = []
+    return _Merger(tuple(trees), overwrite, None, changes).run(), changes
 
 
 class _Merger:
@@ -94,7 +94,7 @@ class _Merger:
         trees: tuple[Any, ...],
         overwrite: bool,
         is_leaf: Callable[[Any], bool] | None,
-        changes: list[Change] | None,
+        changes: list[MergeChange] | None,
     ) -> None:
         self.trees = trees
         self.overwrite = overwrite
@@ -124,7 +124,7 @@ class _Merger:
     def _merge(self, path: Path, earlier: Any, later: Any, in_dataclass: bool = False) -> Any:
         if self.overwrite and is_plain_array(type(earlier)) and is_plain_array(type(later)):
             if self.changes is not None:
-                self.changes.append(Change(path, "replaced", earlier, later))
+                self.changes.append(MergeChange(path, "replaced", earlier, later))
             return later
         if are_alike_groups((earlier, later)) and not self.is_leaf:
             keys, merge = path.keys, self._merge
@@ -239,10 +239,10 @@ class _Merger:
         ]
         for at, leaf in before.items():
             if at in after:
-                self.changes.append(Change(at, "replaced", leaf, after.pop(at)))
+                self.changes.append(MergeChange(at, "replaced", leaf, after.pop(at)))
             else:
-                self.changes.append(Change(at, "dropped", leaf, None))
-        self.changes += [Change(at, "added", None, leaf) for at, leaf in after.items()]
+                self.changes.append(MergeChange(at, "dropped", leaf, None))
+        self.changes += [MergeChange(at, "added", None, leaf) for at, leaf in after.items()]
 
 
 def _is_stored(node: Any) -> bool:

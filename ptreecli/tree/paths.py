@@ -66,6 +66,11 @@ class Path:
         return path
 
     @staticmethod
+    def dotted(name: str) -> Path:
+        """The path of a name in a flat format, in which nothing is quoted."""
+        return Path.of(tuple(name.split(".")))
+
+    @staticmethod
     def parse(path: PathLike) -> Path:
         """Read what `quoted` prints. Bare numbers become integers; a tuple is taken as it is."""
         if isinstance(path, Path):

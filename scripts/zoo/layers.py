@@ -8,7 +8,7 @@ import re
 import torch
 
 from ptreecli.models.keys import Keys
-from ptreecli.models.layers import Stack, restate, traits_of
+from ptreecli.models.layers import LayerStack, restate, traits_of
 from zoo import tiny
 
 DEEP = 11
@@ -424,7 +424,7 @@ def moves(cls, config, group, model):
     Returns that, and the position of the stack in the forward pass (or None)."""
     whole = model or tiny.skeleton(cls, config)
     depth = len(whole.get_submodule(group["stacks"][0]))
-    stack = Stack("", depth, {}, group | {"moves": "any"})
+    stack = LayerStack("", depth, {}, group | {"moves": "any"})
     given, is_run = model and tiny.inputs(model), False
 
     def is_right(dropped):

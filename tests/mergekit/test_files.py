@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given, settings, strategies as st
 from safetensors.numpy import load_file
 
-from ptreecli.ops.merge.mergekit.recipe import Model, Rule, read_recipe
+from ptreecli.ops.merge.mergekit.recipe import Gradient, ModelName, read_recipe
 from tests.arithmetic.models import SIZES, TOKENS, llama, loaded
 from tests.mergekit.test_results import among_the_models, assert_is_mergekits  # noqa: F401
 
@@ -112,10 +112,10 @@ def test_a_model_is_a_path_or_else_a_name_on_the_hub(tmp_path):
     text = "merge_method: linear\nmodels:\n" + "".join(f"  - model: {name}\n" for name in names)
     (tmp_path / "m.yml").write_text(text)
     assert [each.model for each in read_recipe(str(tmp_path / "m.yml")).slices[0].sources] == [
-        Model("a", "lora"),
-        Model(str(tmp_path / "org" / "near")),
-        Model("hf://org/far@v1", "hf://org/lora"),
-        Model("hf://org/far@v2"),
+        ModelName("a", "lora"),
+        ModelName(str(tmp_path / "org" / "near")),
+        ModelName("hf://org/far@v1", "hf://org/lora"),
+        ModelName("hf://org/far@v2"),
     ]
 
 
@@ -128,7 +128,7 @@ def test_the_file_alone_says_how_to_merge(run, option):
 @given(st.lists(st.floats(-9, 9), min_size=1, max_size=9), st.floats(0, 1))
 def test_a_gradient_runs_straight_between_its_values(values, depth):
     wanted = np.interp(depth, np.linspace(0, 1, len(values)), values)
-    assert Rule("", values).at(depth) == pytest.approx(wanted, abs=1e-9)
+    assert Gradient("", values).at(depth) == pytest.approx(wanted, abs=1e-9)
 
 
 def test_a_dry_run_shows_each_layers_values(run, tmp_path):

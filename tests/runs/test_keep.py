@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import ptreecli as pt
 from ptreecli.errors import DamageError, UsageError
-from ptreecli.ops.keep.record import Record
+from ptreecli.ops.keep.record import StepRecord
 from ptreecli.ops.keep.rule import Judge, Keep, decide
 from ptreecli.ops.prune.prune import Pruner, Pruning
 from ptreecli.ops.resources import Resources
@@ -31,7 +31,7 @@ losses = st.dictionaries(st.integers(0, 30), st.floats(0, 3) | st.just(math.nan)
 @given(losses=losses, last=counts, every=counts, best=counts)
 def test_the_union_of_the_rules_is_kept(losses, last, every, best):
     keep = Keep.of(last, every, best, best and "min:loss")
-    kept = decide(keep, {n: Record({"loss": loss}) for n, loss in losses.items()}, Judge()).kept
+    kept = decide(keep, {n: StepRecord({"loss": loss}) for n, loss in losses.items()}, Judge()).kept
     steps = sorted(losses)
     ranked = sorted((s for s in reversed(steps) if losses[s] >= 0), key=losses.get)
     wanted = {*steps[-(last or 1) :], *ranked[: best or 0]}

@@ -13,7 +13,7 @@ import click
 from ptreecli.cli.render import charts, terminal
 from ptreecli.cli.render.charts import Series, figure, finite
 from ptreecli.cli.render.columns import Column, clipped, print_columns, styled
-from ptreecli.ops.log.log import Entry, Log
+from ptreecli.ops.log.log import Log, LoggedStep
 from ptreecli.tree.layers import fold
 from ptreecli.tree.paths import Path, natural_key
 from ptreecli.units import format_count, format_size, plural, some
@@ -67,7 +67,7 @@ def _print_steps(log: Log, metrics: Sequence[str], below: int) -> None:
         click.echo(styled(words, dim=True))
 
 
-def _marked(entries: Sequence[Entry]) -> set[int]:
+def _marked(entries: Sequence[LoggedStep]) -> set[int]:
     """The damaged steps, and those on either side of where values stop being finite."""
     bad = [
         bool(e.non_finite) or len(finite([*e.metrics.values()])) < len(e.metrics) for e in entries
@@ -78,7 +78,7 @@ def _marked(entries: Sequence[Entry]) -> set[int]:
     return {*damaged, *onsets, *[n - 1 for n in onsets if n]}
 
 
-def _row(entry: Entry, metrics: Sequence[str], is_first: bool) -> list[str]:
+def _row(entry: LoggedStep, metrics: Sequence[str], is_first: bool) -> list[str]:
     weights, count = entry.weights, entry.non_finite
     figures = [(entry.metrics.get(name), 4) for name in metrics]
     figures += [(weights and weights.norm, 5), (weights and weights.drift, 3)]
@@ -91,7 +91,7 @@ def _row(entry: Entry, metrics: Sequence[str], is_first: bool) -> list[str]:
     ]
 
 
-def _layers(entries: Sequence[Entry]) -> dict[str, Series]:
+def _layers(entries: Sequence[LoggedStep]) -> dict[str, Series]:
     """The drifts of each layer. Where there are many, neighbours share a row with the largest."""
     drifts = [entry.weights.layers if entry.weights else {} for entry in entries]
     paths = sorted({path for each in drifts for path in each}, key=natural_key)
@@ -115,7 +115,7 @@ def _label(paths: Sequence[Path]) -> str:
 
 
 def _print_charts(
-    entries: Sequence[Entry], lines: Sequence[tuple[str, Series]], layers: Mapping[str, Series]
+    entries: Sequence[LoggedStep], lines: Sequence[tuple[str, Series]], layers: Mapping[str, Series]
 ) -> None:
     """In one table, so that a step lies in the same column in all of them."""
     width = terminal.terminal_width(sys.stdout) or _PIPE_WIDTH

@@ -10,7 +10,7 @@ import click
 from ptreecli.arrays.windows import Shape, Window
 from ptreecli.cli.render import terminal
 from ptreecli.cli.render.columns import Column, print_columns
-from ptreecli.ops.place.place import Placed, PlacedArray, ratio
+from ptreecli.ops.place.place import PlacedArray, PlacedTree, ratio
 from ptreecli.tree.layers import fold, number_ranges
 from ptreecli.tree.paths import listing, natural_key
 from ptreecli.units import format_size, plural
@@ -29,7 +29,7 @@ _COLUMNS = {
 }
 
 
-def print_placed(placed: Placed) -> None:
+def print_placed(placed: PlacedTree) -> None:
     click.echo(f"\nmesh {placed.mesh}: {plural(len(placed.held), 'device')}")
     click.echo("\n".join(_mesh_lines(placed)) + "\n")
     arrays = sorted(placed.arrays, key=lambda array: natural_key(array.path))
@@ -54,7 +54,7 @@ def print_placed(placed: Placed) -> None:
         terminal.note("`ptree convert` with this --mesh and --shard writes chunks that fit")
 
 
-def _mesh_lines(placed: Placed) -> Iterator[str]:
+def _mesh_lines(placed: PlacedTree) -> Iterator[str]:
     """The last mesh axis runs across, and the others down."""
     *down, across = placed.mesh.axes
     extent = placed.mesh.axes[across]

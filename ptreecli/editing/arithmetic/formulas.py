@@ -291,17 +291,11 @@ class Sum(NamedTuple):
         return _weighted_sum(out, self.dtype, (1, 1), 1, blocks)
 
 
-class Scaled(NamedTuple):
-    """Takes values, their scales and, if there are any, their zero points."""
-
+class Product(NamedTuple):
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
-        values, scales = next(blocks), next(blocks)
+        values, factors = next(blocks), next(blocks)
         dtype = "float64" if values.itemsize == 8 else "float32"
-        values = widened(values, dtype)
-        for zero_points in blocks:
-            values -= widened(zero_points, dtype)
-        values *= widened(scales, dtype)
-        return values
+        return np.asarray(widened(values, dtype) * widened(factors, dtype))
 
 
 class Ratio(NamedTuple):

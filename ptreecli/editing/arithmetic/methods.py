@@ -206,7 +206,7 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         drop = formulas.Drop(densities, gains, seeds, first.shape)
     formula: Formula
     if not used:
-        used, formula = [first, as_leaf(np.zeros(spread))], formulas.Scaled()
+        used, formula = [first, as_leaf(np.zeros(spread))], formulas.Product()
     elif method.name == "sum":
         used.insert(0, as_leaf(np.reshape(weights, (-1, *spread)).astype(float)))
         formula = formulas.Weighted(dtype)

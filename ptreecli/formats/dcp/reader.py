@@ -116,7 +116,7 @@ class _Folder:
 
     def _node(self, name: str) -> Any:
         entry = self._entries[name]
-        with self._checkpoint.noting_faults(Path(*name.split("."))):
+        with self._checkpoint.noting_faults(Path.dotted(name)):
             if entry.name.endswith(".BytesStorageMetadata"):
                 return self._value(self._find(name, [None])[0])
             return self._tensor(name, _fields(entry))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.common.documents import malformed, parse_json
 from ptreecli.formats.companions import Companion
 from ptreecli.formats.contents import Contents
@@ -39,13 +40,21 @@ def read_config(contents: Contents, name: str = CONFIG) -> Config | None:
     return config
 
 
+def config_if_sound(contents: Contents, name: str = CONFIG) -> Config | None:
+    """One that does not parse says nothing. It is copied as it is, and `validate` reports it."""
+    try:
+        return read_config(contents, name)
+    except (DamageError, FormatError):
+        return {}
+
+
 def with_config(contents: Contents, config: Config, name: str = CONFIG) -> Contents:
     """A config that says the same as before keeps its bytes."""
     text = json.dumps(config, indent=2)
     if text == json.dumps(read_config(contents, name), indent=2):
         return contents
     companion = Companion.of_bytes(f"{text}\n".encode(), HOME)
-    return contents.replace(files={**contents.files, name: companion})
+    return contents.with_files({name: companion})
 
 
 def sections(config: Config) -> list[Config]:

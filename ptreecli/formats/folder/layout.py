@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ptreecli.errors import DamageError, FormatError, UsageError
+from ptreecli.errors import UsageError
 from ptreecli.formats.common import flat
 from ptreecli.formats.companions import CARRIED
 from ptreecli.formats.contents import Contents, Follower, passed_over
@@ -19,6 +18,7 @@ from ptreecli.formats.folder.config import (
     MODULES,
     PIPELINE_INDEXES,
     WEIGHTS_KEY,
+    config_if_sound,
     model_files,
     read_config,
     with_config,
@@ -28,7 +28,7 @@ from ptreecli.lazy.ties import update_ties
 from ptreecli.tree.nodes import Names
 from ptreecli.tree.paths import Path, natural_key
 
-Named = Mapping[str, tuple[Path, ArrayLeaf]]
+Shard = Mapping[str, tuple[Path, ArrayLeaf]]
 
 
 class Model(NamedTuple):
@@ -45,7 +45,7 @@ class Model(NamedTuple):
 class Files(NamedTuple):
     """The weight files of one model, by their keys in the output."""
 
-    shards: dict[str, Named]
+    shards: dict[str, Shard]
     index_file: str | None = None
 
 
@@ -75,10 +75,7 @@ def models_in(contents: Contents) -> list[Model]:
 
 
 def _usual_name(folder: str, contents: Contents) -> str:
-    try:
-        config = read_config(contents, posixpath.join(folder, CONFIG))
-    except (DamageError, FormatError):  # It is copied as it is.
-        config = {}
+    config = config_if_sound(contents, posixpath.join(folder, CONFIG))
     if config is None:
         is_adapter = posixpath.join(folder, ADAPTER_CONFIG) in contents.files
         return names.ADAPTER if is_adapter else names.MODEL
@@ -113,9 +110,7 @@ class ModelFiles(Follower):
 def naming_its_weights(contents: Contents, suffix: str, max_shard_size: int | None) -> Contents:
     """A config that names its file of weights must name the one that is written."""
     for model in models_in(contents):
-        key, config = model.key(CONFIG), None
-        with suppress(DamageError):  # It is copied as it is.
-            config = read_config(contents, key)
+        config = config_if_sound(contents, key := model.key(CONFIG))
         if not config or WEIGHTS_KEY not in config:
             continue
         if suffix == names.SAFETENSORS:
@@ -154,7 +149,7 @@ def packed_size(leaf: ArrayLeaf) -> int:
     return leaf.size * leaf.element.bits // 8
 
 
-def split(named: Named, most: int | None) -> list[Named]:
+def split(named: Shard, most: int | None) -> list[Shard]:
     """Shards of at most `most` bytes. A larger array gets a shard to itself."""
     if most is None:
         return [named]

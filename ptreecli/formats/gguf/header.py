@@ -24,7 +24,7 @@ Type: TypeAlias = "str | list[Type]"
 """That of a value, as JSON: a letter such as `I`, `[I` for an array, a list for nested ones."""
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """`shape` is in numpy's order, the reverse of ggml's. `offset` counts from the data's start."""
 
     shape: Shape
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 class Header(NamedTuple):
     metadata: dict[str, Any]
     types: dict[str, Type]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
     length: int
     alignment: int
     big_endian: bool
@@ -84,12 +84,12 @@ class _Parser:
             named[name] = value
         return named
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> TensorInfo:
         (rank,) = self._numbers("I")
         if rank > MAX_RANK:
             raise ValueError(f"a tensor has {rank:,} axes")
         shape = checked_shape(self._numbers("Q", rank)[::-1], self._file)
-        return Entry(shape, *self._numbers("I"), *self._numbers("Q"))
+        return TensorInfo(shape, *self._numbers("I"), *self._numbers("Q"))
 
     def _value(self) -> tuple[Type, Any]:
         code = self._code()
@@ -145,7 +145,7 @@ def type_of(value: Any) -> str:
 
 
 def encode(
-    metadata: Mapping[str, Any], types: Mapping[str, Type], tensors: Mapping[str, Entry]
+    metadata: Mapping[str, Any], types: Mapping[str, Type], tensors: Mapping[str, TensorInfo]
 ) -> bytes:
     """Version 3, little-endian, without the padding that follows it."""
     pieces = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata))]

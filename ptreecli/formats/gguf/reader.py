@@ -104,7 +104,7 @@ def _leaves(
 
 
 def _leaf(
-    file: Location, part: header.Header, start: int, entry: header.Entry
+    file: Location, part: header.Header, start: int, entry: header.TensorInfo
 ) -> RawArray | Opaque:
     shape, blocks = entry.shape, BLOCK_TYPES.get(entry.type)
     if entry.type in PLAIN_TYPES:

@@ -51,16 +51,16 @@ class GgufWriter(Writer):
         """The steps have written it all."""
 
 
-def _entry(path: Path, leaf: ArrayLeaf, offset: int) -> header.Entry:
+def _entry(path: Path, leaf: ArrayLeaf, offset: int) -> header.TensorInfo:
     if leaf.ndim > _MOST_AXES or len(str(path).encode()) > _LONGEST_NAME:
         message = (
             f"a GGUF tensor has at most {_MOST_AXES} axes, and a name of {_LONGEST_NAME} bytes"
         )
         raise UsageError(message, path=path)
     if blocks := block_type(leaf):
-        return header.Entry(blocks.logical_shape(leaf.shape), NUMBERS[blocks], offset)
+        return header.TensorInfo(blocks.logical_shape(leaf.shape), NUMBERS[blocks], offset)
     if leaf.facts.encoding or leaf.element.tag not in NUMBERS:
         hint = "Make plain floats of it, with `dequantize` or `cast`."
         message = f"GGUF cannot hold {leaf.facts.encoding or leaf.element}"
         raise UsageError(message, path=path, hint=hint)
-    return header.Entry(leaf.shape, NUMBERS[leaf.element.tag], offset)
+    return header.TensorInfo(leaf.shape, NUMBERS[leaf.element.tag], offset)

@@ -10,7 +10,7 @@ from ptreecli.errors import UsageError
 from ptreecli.formats.common import flat, manifest as description
 from ptreecli.formats.common.plain_bytes import file_steps
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.layout import Files, Named, models_in, packed_size, plan_files, split
+from ptreecli.formats.folder.layout import Files, Shard, models_in, packed_size, plan_files, split
 from ptreecli.formats.folder.names import SAFETENSORS
 from ptreecli.formats.folder.writer import ModelWriter
 from ptreecli.formats.safetensors import header
@@ -71,7 +71,7 @@ def _check(name: str, path: Path, leaf: ArrayLeaf) -> None:
 
 
 def _file_steps(
-    file: str, named: Named, metadata: Mapping[str, str], options: WriteOptions
+    file: str, named: Shard, metadata: Mapping[str, str], options: WriteOptions
 ) -> Iterator[Step]:
     # Widest first keeps every array aligned, so that readers can map it in place.
     names = sorted(named, key=lambda n: (-named[n][1].element.bits, natural_key(named[n][0])))

@@ -44,7 +44,7 @@ def _tensors(*parts: Tensors) -> Tensors:
     return _TOP | {"model.layers.{n}." + name: shape for name, shape in layer.items()}
 
 
-class Architecture(NamedTuple):
+class Family(NamedTuple):
     name: str  # llama.cpp's
     tensors: Tensors
     defaults: Mapping[str, Any]  # Those of transformers, for what a config leaves unsaid.
@@ -84,7 +84,7 @@ _GEMMA_KEYS = {
 }
 _EXPERT_KEYS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 
-_LLAMA = Architecture(
+_LLAMA = Family(
     "llama",
     _tensors(_QKV, _QKV_BIASES, _OUTPUT_BIAS, _mlp("mlp"), _MLP_BIASES),
     _USUAL | {"max_position_embeddings": 2048},
@@ -99,20 +99,18 @@ ARCHITECTURES = {
         defaults=_MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
         keys=_EXPERT_KEYS,
     ),
-    "qwen2": Architecture(
+    "qwen2": Family(
         "qwen2", _tensors(_QKV, _QKV_BIASES, _mlp("mlp")), _QWEN, heads_fill_width=True
     ),
-    "qwen3": Architecture(
-        "qwen3", _tensors(_QKV, _QK_NORMS, _mlp("mlp")), _QWEN | {"head_dim": 128}
-    ),
-    "qwen3_moe": Architecture(
+    "qwen3": Family("qwen3", _tensors(_QKV, _QK_NORMS, _mlp("mlp")), _QWEN | {"head_dim": 128}),
+    "qwen3_moe": Family(
         "qwen3moe",
         _tensors(_QKV, _QK_NORMS, _experts("mlp")),
         _QWEN | {"num_key_value_heads": 4, "max_window_layers": 0, "norm_topk_prob": False},
         {"hidden_act": "silu", "norm_topk_prob": True, "decoder_sparse_step": 1},
         _EXPERT_KEYS | {"expert_feed_forward_length": "moe_intermediate_size"},
     ),
-    "gemma2": Architecture(
+    "gemma2": Family(
         "gemma2",
         _tensors(_QKV, _MLP_NORMS, _mlp("mlp")),
         _GEMMA
@@ -126,7 +124,7 @@ ARCHITECTURES = {
         wide_at=46,
         always_tied=True,
     ),
-    "gemma3_text": Architecture(
+    "gemma3_text": Family(
         "gemma3",
         _tensors(_QKV, _QK_NORMS, _MLP_NORMS, _mlp("mlp")),
         _GEMMA
@@ -139,7 +137,7 @@ ARCHITECTURES = {
         period=6,
         wide_at=62,
     ),
-    "phi3": Architecture(
+    "phi3": Family(
         "phi3",
         _tensors(_FUSED),
         _USUAL

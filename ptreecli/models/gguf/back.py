@@ -11,12 +11,12 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
 from ptreecli.lazy.raw import RawArray
-from ptreecli.models.consistency import by_name
 from ptreecli.models.gguf.architectures import ARCHITECTURES, EMBEDDING
-from ptreecli.models.gguf.model import Model, differs, path_of
+from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.quantization.leaf import Quantized
 from ptreecli.refusals import allowing, refuse
+from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
 # The shapes of the tensors do not show whether the config is right about these.
@@ -26,10 +26,10 @@ _HINT = "Name the model that the file was made from with `config_from`."
 
 def from_gguf(contents: Contents) -> Contents:
     """For weights that were in a GGUF file once, and now go with a config."""
-    had_config = "general.architecture" in (contents.original or contents).metadata
+    had_config = "general.architecture" in contents.unedited.metadata
     if had_config and "gguf" not in contents.layout:
         return contents
-    family, arrays = contents.metadata["general.architecture"], by_name(contents.tree)
+    family, arrays = contents.metadata["general.architecture"], dict(contents.named)
     config = read_config(contents) or {}
     known = ARCHITECTURES.get(str(config.get("model_type")))
     if known is None or known.name != family:
@@ -46,17 +46,17 @@ def from_gguf(contents: Contents) -> Contents:
         differs(message, "Convert from the GGUF file itself, in one step.")
         return contents
     with parsing(CONFIG, "config"):
-        model = Model(config)
+        model = GgufModel(config)
         for name, names, shape, is_stacked, _ in model.tensors():
             # A recipe may have renamed it, and even have put its rows in order.
             leaf = arrays.pop(name, None) or (None if is_stacked else arrays.get(names[0]))
             if leaf is None:
                 continue
             if leaf.facts.encoding:
-                raise UsageError("is quantised", path=path_of(name), hint="Add `dequantize`.")
+                raise UsageError("is quantised", path=Path.dotted(name), hint="Add `dequantize`.")
             if leaf.shape != (len(names),) * is_stacked + shape:
                 message = f"is {leaf.signature}, and {CONFIG} calls for {list(shape)}"
-                raise UsageError(message, path=path_of(name), hint=_HINT)
+                raise UsageError(message, path=Path.dotted(name), hint=_HINT)
             if names[0] not in arrays or _is_unmoved(leaf):
                 leaf = transformed(model, name, leaf, back=True)
             arrays |= zip(names, views.unstacked(leaf, 0) if is_stacked else [leaf], strict=True)
@@ -65,11 +65,11 @@ def from_gguf(contents: Contents) -> Contents:
     return contents.with_layout("gguf", None).replace(tree=tree, metadata={})
 
 
-def _compare(model: Model, contents: Contents) -> None:
+def _compare(model: GgufModel, contents: Contents) -> None:
     with allowing("gguf-differs"):  # Nothing will run in llama.cpp.
         keys = model.keys() | model.rope()[0]
     for key in _COMPARED:
-        stated = contents.metadata.get(f"{model.architecture.name}.{key}", keys[key])
+        stated = contents.metadata.get(f"{model.family.name}.{key}", keys[key])
         if not math.isclose(stated, keys[key], rel_tol=1e-6):
             message = f"the GGUF file's {key} is {stated}, and the config's {keys[key]}"
             refuse("stale-config", message, hint=_HINT)

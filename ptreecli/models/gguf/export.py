@@ -18,15 +18,14 @@ from ptreecli.formats.gguf.header import type_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import are_equal
-from ptreecli.models.consistency import by_name
 from ptreecli.models.gguf import tokenizer
 from ptreecli.models.gguf.architectures import EMBEDDING, HEAD
 from ptreecli.models.gguf.mix import in_their_types
-from ptreecli.models.gguf.model import Model, differs, path_of
+from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.models.refit import refit
 from ptreecli.refusals import refuse
-from ptreecli.tree.paths import listing
+from ptreecli.tree.paths import Path, listing
 from ptreecli.tree.stored import from_names
 
 _ABSORBED = re.compile(
@@ -43,7 +42,7 @@ def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Con
     contents = contents.leaving_out(others, "GGUF holds only arrays")
     if "gguf" in contents.layout:
         is_restated = any(not text.startswith(_DESCRIPTIVE) for text in settings)
-        if _shapes(contents) != _shapes(contents.original or contents) and not is_restated:
+        if _shapes(contents) != _shapes(contents.unedited) and not is_restated:
             message = "the tensors are no longer those that the file's keys describe"
             refuse("stale-config", message, hint="Set the keys that change, with `config`.")
         contents = _with_keys(contents, _parsed(settings, contents.metadata))
@@ -96,9 +95,9 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
     if config.get(QUANTIZATION_KEY):
         raise UsageError("GGUF has no such quantised weights", hint="Add `dequantize`.")
     with parsing(CONFIG, "config"):
-        model = Model(config)
+        model = GgufModel(config)
         model.check()
-        name, arrays = model.architecture.name, _stored_names(model, by_name(contents.tree))
+        name, arrays = model.family.name, _stored_names(model, contents.named)
         tensors, (rope, factors) = _tensors(model, arrays), model.rope()
         keys = {f"{name}.{key}": value for key, value in (model.keys() | rope).items()}
         tensors |= {key: as_leaf(np.array(each, np.float32)) for key, each in factors.items()}
@@ -108,7 +107,7 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
             ["the vision tower"][: len(seeing)], "GGUF gets the text model"
         )
         arrays = {n: leaf for n, leaf in arrays.items() if n not in seeing}
-    if unknown := [path_of(n) for n in arrays if not n.endswith("rotary_emb.inv_freq")]:
+    if unknown := [Path.dotted(n) for n in arrays if not n.endswith("rotary_emb.inv_freq")]:
         differs(f"llama.cpp's {name} has no {listing(unknown, 3)}", "Leave them out with `drop`.")
     known = model.config | {key: value for key, value in config.items() if key.endswith("token_id")}
     words = tokenizer.Tokenizer(contents, known, chosen)
@@ -131,7 +130,7 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
     )
 
 
-def _stored_names(model: Model, arrays: Mapping[str, ArrayLeaf]) -> dict[str, ArrayLeaf]:
+def _stored_names(model: GgufModel, arrays: Mapping[str, ArrayLeaf]) -> dict[str, ArrayLeaf]:
     """As `save_pretrained` names a text model's arrays, which it does not do in memory."""
     prefix = r"^(model\.(?=language_model))?language_model\.(model\.|(?=lm_head))?"
     stored = {}
@@ -139,7 +138,7 @@ def _stored_names(model: Model, arrays: Mapping[str, ArrayLeaf]) -> dict[str, Ar
         if (bare := re.sub(prefix, "", name)) != name:
             name = bare if bare == HEAD else f"model.{bare}"
         stored[name] = leaf
-    experts = [pattern for pattern in model.architecture.tensors if "{e}" in pattern]
+    experts = [pattern for pattern in model.family.tensors if "{e}" in pattern]
     for match in [*filter(None, map(_FUSED_EXPERTS.fullmatch, stored))] if experts else ():
         n, fused = match[1].rpartition(".")[2], stored.pop(match.string)
         patterns = experts[:2] if match[3] == "gate_up" else experts[2:]
@@ -150,7 +149,7 @@ def _stored_names(model: Model, arrays: Mapping[str, ArrayLeaf]) -> dict[str, Ar
     return stored
 
 
-def _tensors(model: Model, arrays: dict[str, ArrayLeaf]) -> dict[str, ArrayLeaf]:
+def _tensors(model: GgufModel, arrays: dict[str, ArrayLeaf]) -> dict[str, ArrayLeaf]:
     """Those that it finds are taken out of `arrays`."""
     is_tied, tensors = model.config["tie_word_embeddings"], {}
     if (
@@ -165,7 +164,7 @@ def _tensors(model: Model, arrays: dict[str, ArrayLeaf]) -> dict[str, ArrayLeaf]
         for each in names:
             _check(each, arrays.get(each), shape)
         parts = [arrays.pop(each) for each in names]
-        with blaming(path_of(names[0])):
+        with blaming(Path.dotted(names[0])):
             leaf = views.stacked(parts, 0) if is_stacked else parts[0]
         tensors[name] = transformed(model, name, leaf, back=False)
     return tensors
@@ -176,9 +175,9 @@ def _check(name: str, leaf: ArrayLeaf | None, shape: tuple[int, ...]) -> None:
         found = "missing" if leaf is None else leaf.signature
         hint = "Mend the names with `rename`, or the config with `config`."
         raise UsageError(
-            f"is {found}, and {CONFIG} calls for {list(shape)}", path=path_of(name), hint=hint
+            f"is {found}, and {CONFIG} calls for {list(shape)}", path=Path.dotted(name), hint=hint
         )
     if leaf.element.tag not in ("f64", "f32", "f16", "bf16"):
         raise UsageError(
-            f"is {leaf.element}, not plain floats", path=path_of(name), hint="Add `dequantize`."
+            f"is {leaf.element}, not plain floats", path=Path.dotted(name), hint="Add `dequantize`."
         )

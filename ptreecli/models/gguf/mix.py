@@ -11,12 +11,11 @@ from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.gguf.blocks import BY_NAME, BlockType, block_type
 from ptreecli.formats.gguf.scheme import Blocks, gguf_package
-from ptreecli.lazy.leaf import ArrayLeaf, cast
-from ptreecli.models.consistency import by_name
+from ptreecli.lazy.leaf import ArrayLeaf, cast, uncast
 from ptreecli.models.gguf.architectures import ARCHITECTURES
-from ptreecli.models.gguf.model import differs, path_of
-from ptreecli.models.gguf.transforms import uncast
+from ptreecli.models.gguf.model import differs
 from ptreecli.quantization.leaf import quantize
+from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
 MIXES = {"q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k_m": "Q4_K", "q5_k_m": "Q5_K", "q6_k": "Q6_K"}
@@ -26,7 +25,7 @@ _WEIGHT = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(.*)\.weight")
 
 def in_their_types(contents: Contents, mix: str | None) -> Contents:
     """Without a `mix`, matrices keep their types. llama.cpp needs all else in float32."""
-    arrays, metadata = by_name(contents.tree), dict(contents.metadata)
+    arrays, metadata = dict(contents.named), dict(contents.metadata)
     if mix is not None and mix not in MIXES:
         raise UsageError(f"GGUF has no type {mix!r}", hint=f"Use one of {', '.join(MIXES)}.")
     family = metadata.get("general.architecture")
@@ -38,7 +37,7 @@ def in_their_types(contents: Contents, mix: str | None) -> Contents:
         if leaf.facts.encoding:
             if mix:
                 raise UsageError(
-                    "is quantised already", path=path_of(name), hint="Add `dequantize`."
+                    "is quantised already", path=Path.dotted(name), hint="Add `dequantize`."
                 )
         elif leaf.ndim < 2 or name.endswith("ffn_gate_inp.weight"):
             leaf = _as(uncast(leaf), "f32", name)

@@ -13,7 +13,6 @@ from ptreecli.formats.gguf.scheme import gguf_package
 from ptreecli.limits import MAX_LEAVES, check_limit
 from ptreecli.models.gguf.architectures import ARCHITECTURES, HEAD
 from ptreecli.refusals import refuse
-from ptreecli.tree.paths import Path
 
 _KEYS = {
     "block_count": "num_hidden_layers",
@@ -34,11 +33,7 @@ def differs(message: str, hint: str | None = None, **where: Any) -> None:
     refuse("gguf-differs", message, hint=hint or "Write safetensors for this model.", **where)
 
 
-def path_of(name: str) -> Path:
-    return Path(*name.split("."))
-
-
-class Tensor(NamedTuple):
+class Counterpart(NamedTuple):
     name: str  # In GGUF.
     names: list[str]  # In transformers: one, or one for each expert.
     shape: Shape  # Of each of those.
@@ -46,7 +41,7 @@ class Tensor(NamedTuple):
     is_optional: bool
 
 
-class Model:
+class GgufModel:
     """Use it inside `documents.parsing`, for a config may lack anything."""
 
     def __init__(self, whole: Config) -> None:
@@ -57,8 +52,8 @@ class Model:
             hint = f"It knows {', '.join(ARCHITECTURES)}. For others, use llama.cpp's converter."
             message = f"ptree does not know how llama.cpp runs the model_type {kind!r}"
             raise UsageError(message, file=CONFIG, hint=hint)
-        self.architecture = ARCHITECTURES[kind]
-        self.config = config = {**self.architecture.defaults, **given}
+        self.family = ARCHITECTURES[kind]
+        self.config = config = {**self.family.defaults, **given}
         heads = config["num_attention_heads"]
         config["num_key_value_heads"] = config.get("num_key_value_heads") or heads
         config["head_dim"] = config.get("head_dim") or config["hidden_size"] // heads
@@ -67,7 +62,7 @@ class Model:
         count = self.depth * (config["num_local_experts"] or 1)
         check_limit("the number of layers and experts", count, MAX_LEAVES, CONFIG)
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[Counterpart]:
         config, gguf = self.config, gguf_package()
         head, experts = config["head_dim"], config["num_local_experts"]
         q, k = head * config["num_attention_heads"], head * config["num_key_value_heads"]
@@ -76,9 +71,9 @@ class Model:
         sizes |= {"q": q, "k": k, "v": k, "qkv": q + 2 * k}
         sizes |= {"ffn": ffn, "gate_up": 2 * ffn, "experts": experts}
         numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        known = gguf.get_tensor_name_map(numbers[self.architecture.name], 1)
-        for pattern, axes in self.architecture.tensors.items():
-            if pattern == HEAD and self.architecture.always_tied:
+        known = gguf.get_tensor_name_map(numbers[self.family.name], 1)
+        for pattern, axes in self.family.tensors.items():
+            if pattern == HEAD and self.family.always_tied:
                 continue
             ours, shape = pattern.removesuffix("?"), tuple([sizes[axis] for axis in axes])
             # The package knows Mixtral's experts by the names of Mistral's own files.
@@ -88,27 +83,27 @@ class Model:
             for n in range(self.depth if "{n}" in ours else 1):
                 names = [ours.format(n=n, e=e) for e in range(experts if "{e}" in ours else 1)]
                 name = theirs.replace(".0.", f".{n}.")
-                yield Tensor(name, names, shape, "{e}" in ours, ours != pattern)
+                yield Counterpart(name, names, shape, "{e}" in ours, ours != pattern)
 
     def keys(self) -> dict[str, Any]:
         """Without the architecture's name in front."""
         keys = {}
-        for key, setting in (_KEYS | dict(self.architecture.keys)).items():
+        for key, setting in (_KEYS | dict(self.family.keys)).items():
             if (value := self.config[setting]) is not None:
                 keys[key] = float(value) if key.endswith(("epsilon", "capping")) else int(value)
-            elif self.architecture.defaults.get(setting, True) is not None:
+            elif self.family.defaults.get(setting, True) is not None:
                 differs(f"llama.cpp cannot do without {setting}, which is null", file=CONFIG)
         return keys
 
     def check(self) -> None:
         """Refuse the settings that no key can state."""
-        config, (name, _, defaults, fixed, *_) = self.config, self.architecture
-        fixed, period = dict(fixed), self.architecture.period
+        config, (name, _, defaults, fixed, *_) = self.config, self.family
+        fixed, period = dict(fixed), self.family.period
         kinds = config.get("layer_types") or self._layer_types(config.get("sliding_window_pattern"))
-        if self.architecture.heads_fill_width:
+        if self.family.heads_fill_width:
             fixed["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
         if period:
-            is_wide = self.depth == self.architecture.wide_at
+            is_wide = self.depth == self.family.wide_at
             scalar = config["hidden_size"] // config["num_attention_heads"]
             fixed["query_pre_attn_scalar"] = scalar if is_wide else config["head_dim"]
             if kinds != self._layer_types(period):
@@ -127,16 +122,16 @@ class Model:
                 differs(message, file=CONFIG)
 
     def _layer_types(self, period: int | None) -> list[str]:
-        period = period or self.architecture.period
+        period = period or self.family.period
         first = self.config.get("max_window_layers", 0)
         slides = [(n + 1) % period if period else n >= first for n in range(self.depth)]
         return ["sliding_attention" if each else "full_attention" for each in slides]
 
     def rope(self) -> tuple[dict[str, Any], dict[str, list[float]]]:
         """Its keys, and its tensors of factors. transformers 4 and 5 each state it their way."""
-        config, name = self.config, self.architecture.name
+        config, name = self.config, self.family.name
         stated, keys = config.get("rope_parameters") or {}, {}
-        if "rope_local_base_freq" in self.architecture.defaults:
+        if "rope_local_base_freq" in self.family.defaults:
             local = stated.get("sliding_attention") or {}
             keys["freq_base_swa"] = float(local.get("rope_theta", config["rope_local_base_freq"]))
             if local.get("rope_type", "default") != "default":
@@ -146,12 +141,12 @@ class Model:
             rope = config.get("rope_scaling") or stated
         theta = float(rope.get("rope_theta", config["rope_theta"]))
         turned = config["head_dim"]
-        if "partial_rotary_factor" in self.architecture.defaults:
+        if "partial_rotary_factor" in self.family.defaults:
             turned *= rope.get("partial_rotary_factor", config["partial_rotary_factor"])
         keys |= {"freq_base": theta, "dimension_count": int(turned)}
         kind = rope.get("rope_type", rope.get("type", "default"))
         kind = "longrope" if name == "phi3" and kind in ("su", "yarn") else kind
-        if kind not in self.architecture.ropes:
+        if kind not in self.family.ropes:
             differs(f"llama.cpp has no {kind!r} rope for {name}", file=CONFIG)
             kind = "default"
         longest, setting = config["max_position_embeddings"], "original_max_position_embeddings"

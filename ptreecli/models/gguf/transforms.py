@@ -10,31 +10,23 @@ from ptreecli.arrays.casting import widened
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.arrays.windows import Window
-from ptreecli.lazy.elementwise import Identity
-from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
+from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray, uncast
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.models.gguf.model import Model
+from ptreecli.models.gguf.model import GgufModel
 
 
-def transformed(model: Model, name: str, leaf: ArrayLeaf, *, back: bool) -> ArrayLeaf:
-    """`name` is the tensor's in GGUF."""
-    architecture = model.architecture
-    if architecture.pairs_rows and name.split(".")[-2] in ("attn_q", "attn_k"):
+def transformed(model: GgufModel, name: str, leaf: ArrayLeaf, *, back: bool) -> ArrayLeaf:
+    """`name` is the tensor's in GGUF. What must be float32 in the end is not rounded on the way."""
+    family = model.family
+    if family.pairs_rows and name.split(".")[-2] in ("attn_q", "attn_k"):
         head = model.config["head_dim"]
         source = leaf if leaf.ndim > 1 or back else uncast(leaf)
         return _Interleaved(source, head, head // 2 if back else 2)
-    if architecture.norm_offset and name.endswith("norm.weight"):
+    if family.norm_offset and name.endswith("norm.weight"):
         # In a narrower type, the 1 would take the place of most of a weight's bits.
-        offset = -architecture.norm_offset if back else architecture.norm_offset
+        offset = -family.norm_offset if back else family.norm_offset
         element = leaf.element if back else BY_TAG["f32"]
         return ElementwiseArray(_Plus(offset), [uncast(leaf)], leaf, element, name)
-    return leaf
-
-
-def uncast(leaf: ArrayLeaf) -> ArrayLeaf:
-    """What must be float32 in the end is not rounded on the way."""
-    while isinstance(leaf, ElementwiseArray) and isinstance(leaf.formula, Identity):
-        leaf = leaf.inputs[0]
     return leaf
 
 

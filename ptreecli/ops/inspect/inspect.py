@@ -61,7 +61,7 @@ def inspect(
 
 
 def _encodings(checkpoint: Checkpoint) -> dict[Path, str]:
-    whole = checkpoint.contents.original or checkpoint.contents
+    whole = checkpoint.contents.unedited
     if not any(may_be_quantized(leaf) and not leaf.facts.encoding for _, leaf in whole.arrays):
         return {}
     names: dict[str, str] = {}

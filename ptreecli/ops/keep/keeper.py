@@ -9,7 +9,7 @@ from ptreecli.formats.detect.examine import examine_step
 from ptreecli.formats.detect.runs import RunFolder
 from ptreecli.formats.zarr.layout import V3_METADATA
 from ptreecli.ops.keep.protect import Protector, named_steps
-from ptreecli.ops.keep.record import Record
+from ptreecli.ops.keep.record import StepRecord
 from ptreecli.ops.keep.rule import Decision, Health, Judge, Keep, decide
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.runs.history import History
@@ -28,7 +28,7 @@ class Keeper(Judge):
 
     def __init__(self, keep: Keep, resources: Resources, *, trusting: bool = False) -> None:
         self.keep, self._resources, self._trusting = keep, resources, trusting
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, StepRecord] = {}
         self.protector = Protector()
         self._health: dict[int, tuple[int, Health]] = {}  # With the version of the step's files.
         self._partly_read: dict[tuple[int, frozenset[str]], bool] = {}
@@ -40,7 +40,7 @@ class Keeper(Judge):
         self.forget(self.records.keys() - run.steps.keys())
         unread = [n for n in run.steps if n not in self.records or self.records[n].problem]
         for step in read_steps(run, unread):
-            self.records[step.number] = Record.of(step)
+            self.records[step.number] = StepRecord.of(step)
             if history:
                 history.add(step.number, step.checkpoint)
 
@@ -101,7 +101,7 @@ class Keeper(Judge):
 
     def _read(self, number: int, *, is_changed: bool) -> Health:
         (step,) = read_steps(self._run, [number])
-        self.records[number] = record = Record.of(step)
+        self.records[number] = record = StepRecord.of(step)
         if record.problem or not step.checkpoint:
             return Health(record.problem)
         is_trusted = self._trusting and not is_changed and _is_untouched(step.location)

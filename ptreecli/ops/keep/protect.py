@@ -11,7 +11,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.companions import Companion
 from ptreecli.formats.detect.examine import examine_unnumbered
 from ptreecli.formats.detect.runs import RunFolder
-from ptreecli.ops.keep.record import IN_PROGRESS, Record, is_part_of
+from ptreecli.ops.keep.record import IN_PROGRESS, StepRecord, is_part_of
 from ptreecli.ops.runs.metrics import base_name, best_named_in
 from ptreecli.ops.runs.steps import RunStep, read_steps
 from ptreecli.storage.litter import is_litter
@@ -76,7 +76,7 @@ def _held_by(run: RunFolder, step: Location, links: Mapping[str, str]) -> str | 
 
 def _in_the_way(step: RunStep, newest: Location | None) -> str | None:
     checkpoint, folder = step.checkpoint, step.location
-    if (problem := Record.of(step).problem) or checkpoint is None:
+    if (problem := StepRecord.of(step).problem) or checkpoint is None:
         return problem
     if newest is None:
         return "it is damaged" if checkpoint.faults or checkpoint.item_faults else None

@@ -32,7 +32,7 @@ _SAVED_WITH_A_MODEL = re.compile(
 _COUNTED = re.compile(r"(?<=^global_step)[0-9]+|(?<=^random_states_)[0-9]+")
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     metrics: Metrics
     problem: str | None = None  # Why it cannot be read.
     is_committed: bool = False  # It has the mark that its framework writes last.
@@ -42,13 +42,13 @@ class Record(NamedTuple):
     non_finite: frozenset[str] | None = None  # The arrays that are so, if `Run` has noted them.
 
     @staticmethod
-    def of(step: RunStep) -> Record:
+    def of(step: RunStep) -> StepRecord:
         checkpoint, folder = step.checkpoint, step.location
         findings = checkpoint.findings if checkpoint else ()
         if step.is_unfinished or any(each.code == "unfinished" for each in findings):
-            return Record({}, IN_PROGRESS)
+            return StepRecord({}, IN_PROGRESS)
         if step.error or not checkpoint:
-            return Record({}, f"it does not open ({step.error and step.error.message})")
+            return StepRecord({}, f"it does not open ({step.error and step.error.message})")
         is_committed = checkpoint.format in _WITH_COMMIT_MARK or folder.size() is not None
         files = {
             TRAINER_STATE if key == SLIMMED_STATE else _COUNTED.sub("N", key)
@@ -56,7 +56,7 @@ class Record(NamedTuple):
             if stamp.size and is_saved_by_trainers(key) and not checkpoint.owns(key)
         }
         noted = checkpoint.contents.layout.get(RUN, {}).get("non_finite")
-        return Record(
+        return StepRecord(
             step.metrics,
             None,
             is_committed or TRAINER_STATE in files,
@@ -67,7 +67,7 @@ class Record(NamedTuple):
         )
 
 
-def unfit(records: Mapping[int, Record]) -> dict[int, str]:
+def unfit(records: Mapping[int, StepRecord]) -> dict[int, str]:
     """The steps that do not open or are not shown to be complete, each with the reason. Complete is
     one that has a commit mark, or all the files of the complete step before it."""
     reasons, before, wanted = {}, 0, frozenset[str]()

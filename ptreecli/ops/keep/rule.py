@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ptreecli.errors import UsageError
-from ptreecli.ops.keep.record import Record, unfit
+from ptreecli.ops.keep.record import StepRecord, unfit
 from ptreecli.ops.runs.metrics import Criterion
 from ptreecli.units import some
 
@@ -64,7 +64,7 @@ class Decision(NamedTuple):
     whole: list[int]  # Those of `kept` that training might go on from, the newest first.
 
 
-def decide(keep: Keep, records: Mapping[int, Record], judge: Judge) -> Decision:
+def decide(keep: Keep, records: Mapping[int, StepRecord], judge: Judge) -> Decision:
     """`judge` is asked only about the steps on whose account others go."""
     numbers, reasons = sorted(records, reverse=True), unfit(records)
     spared: dict[int, str] = {}

@@ -11,7 +11,7 @@ from ptreecli.engine.sources import find_faults
 from ptreecli.errors import DamageError, FormatError, UsageError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.lazy.leaf import arrays_of
-from ptreecli.ops.log.weights import Weights, weigh
+from ptreecli.ops.log.weights import WeightFigures, weigh
 from ptreecli.ops.open import Selection, Where, name_items, narrow
 from ptreecli.ops.runs.metrics import Metrics
 from ptreecli.ops.runs.rewind import set_aside_in
@@ -22,12 +22,12 @@ from ptreecli.tree.nodes import Opaque
 from ptreecli.tree.paths import Path, natural_key
 
 
-class Entry(NamedTuple):
+class LoggedStep(NamedTuple):
     step: int
     bytes: int
     metrics: Metrics
     damage: str | None
-    weights: Weights | None  # None if its arrays were not read.
+    weights: WeightFigures | None  # None if its arrays were not read.
 
     @property
     def non_finite(self) -> int | None:
@@ -36,13 +36,13 @@ class Entry(NamedTuple):
 
 class Log(NamedTuple):
     location: Location
-    entries: Sequence[Entry]
+    entries: Sequence[LoggedStep]
     passed_over: Sequence[str]  # Saves in progress, and checkpoints without a number.
     set_aside: Sequence[str] = ()  # The steps that rewinds have left, by their paths in the run.
     unread: Sequence[Path] = ()  # Objects that hold arrays, which no figure counts.
 
     @property
-    def first_non_finite(self) -> Entry | None:
+    def first_non_finite(self) -> LoggedStep | None:
         return next((entry for entry in self.entries if entry.non_finite), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def log(source: Where, selection: Selection, executor: Executor, *, quick: bool)
                 damage = error.summary
         if step.error and not damage:
             damage = step.error.summary
-        entries.append(Entry(step.number, size, step.metrics, damage, weights))
+        entries.append(LoggedStep(step.number, size, step.metrics, damage, weights))
     aside = [each.name for each in run.leaving]
     aside += [
         f"{at}/{x.name}" for at, old in set_aside_in(location).items() for x in old.steps.values()

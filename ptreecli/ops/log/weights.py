@@ -22,7 +22,7 @@ from ptreecli.tree.stored import leaves
 from ptreecli.tree.values import shape_of
 
 
-class Weights(NamedTuple):
+class WeightFigures(NamedTuple):
     """A drift is the norm of the change over the norm before it. None is where there is nothing to
     measure, and NaN where an element is not finite."""
 
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
     non_finite: dict[Path, int]
 
 
-def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
+def weigh(tree: Any, before: Any, executor: Executor) -> WeightFigures:
     """Each array of `tree` is read once, and so is each weight that it shares with `before`."""
     found = leaves(tree)
     floats = {
@@ -52,8 +52,8 @@ def weigh(tree: Any, before: Any, executor: Executor) -> Weights:
         bad[part.path] += count
     bad.update(path for path, leaf in found if isinstance(leaf, float) and math.isnan(leaf))
 
-    layers = by_layer([(Path(*str(path).split(".")), sums[path]) for path in paired])
-    return Weights(
+    layers = by_layer([(Path.dotted(str(path)), sums[path]) for path in paired])
+    return WeightFigures(
         math.sqrt(sum(sums[path].first for path in weights)) if weights else None,
         Sums.total(sums[path] for path in paired).relative if paired else None,
         {layer: Sums.total(x for _, x in each).relative for layer, each in layers.items()},

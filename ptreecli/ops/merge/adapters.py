@@ -19,13 +19,13 @@ from ptreecli.ops.open import Selection, Where, open_all
 from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
-Scaled = tuple[Checkpoint, float]
+ScaledAdapter = tuple[Checkpoint, float]
 _ARRAYS = re.compile(r"(?!training_args|adapter_model|pytorch_lora).*\.(safetensors|bin|pth?)")
 
 
 def open_with_adapters(
     sources: Sequence[Where], texts: Sequence[str], selection: Selection
-) -> tuple[list[Checkpoint], list[Scaled]]:
+) -> tuple[list[Checkpoint], list[ScaledAdapter]]:
     """Each text is `ADAPTER` or `ADAPTER=SCALE`. Of `selection`, only the step is theirs too."""
     pairs = [_path_and_scale(text) for text in texts]
     paths = [*sources, *[path for path, _ in pairs]]
@@ -51,7 +51,7 @@ def _with_folder(adapter: Checkpoint) -> Checkpoint:
     return adapter
 
 
-def fold_adapters(contents: Contents, adapters: Sequence[Scaled]) -> Folded:
+def fold_adapters(contents: Contents, adapters: Sequence[ScaledAdapter]) -> Folded:
     try:
         folded = fold(contents, adapters)
     except UsageError:

@@ -10,20 +10,20 @@ from ptreecli.errors import MergeError, warn
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.models.quantization import check_joined
-from ptreecli.tree.merge import Change, merge_with_report
+from ptreecli.tree.merge import MergeChange, merge_with_report
 from ptreecli.tree.nodes import describe, unnoted
 from ptreecli.tree.values import same_type, shape_of
 
 
 class Union(NamedTuple):
     tree: Any
-    changes: Sequence[Change]
+    changes: Sequence[MergeChange]
 
-    def of_kind(self, kind: str) -> list[Change]:
+    def of_kind(self, kind: str) -> list[MergeChange]:
         return [change for change in self.changes if change.change == kind]
 
     @property
-    def retyped(self) -> list[Change]:
+    def retyped(self) -> list[MergeChange]:
         """The replacements that change a shape or a dtype."""
         return [change for change in self.of_kind("replaced") if _differ(change)]
 
@@ -37,7 +37,7 @@ class Union(NamedTuple):
         }
 
 
-def _differ(change: Change) -> bool:
+def _differ(change: MergeChange) -> bool:
     _, _, before, after = change
     if isinstance(before, ArrayLeaf) and isinstance(after, ArrayLeaf):
         return before.shape != after.shape or before.element != after.element

@@ -36,7 +36,7 @@ class PlacedArray(NamedTuple):
         return not any(self.leaf.shape[n] % cut.tiles for n, cut in self.placement.cuts.items())
 
 
-class Placed(NamedTuple):
+class PlacedTree(NamedTuple):
     mesh: Mesh
     arrays: Sequence[PlacedArray]
     held: Sequence[int]
@@ -86,7 +86,7 @@ def ratio(amount: int, base: int) -> float | None:
     return amount / base if base else None
 
 
-def place(tree: Any, mesh: Mesh, rules: Sequence[str]) -> Placed:
+def place(tree: Any, mesh: Mesh, rules: Sequence[str]) -> PlacedTree:
     """From metadata alone: the shapes, and where the stored chunks lie."""
     placed, arrays = placements(tree, mesh, rules), []
     with Scratch() as scratch:
@@ -95,7 +95,7 @@ def place(tree: Any, mesh: Mesh, rules: Sequence[str]) -> Placed:
                 arrays.append(_placed(path, leaf, placed[path], scratch))
     devices = range(len(mesh.devices))
     held = [sum(array.held[n] for array in arrays) for n in devices]
-    return Placed(mesh, arrays, held, [sum(array.read[n] for array in arrays) for n in devices])
+    return PlacedTree(mesh, arrays, held, [sum(array.read[n] for array in arrays) for n in devices])
 
 
 def _placed(path: Path, leaf: ArrayLeaf, placement: Placement, scratch: Scratch) -> PlacedArray:

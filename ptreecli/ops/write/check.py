@@ -14,8 +14,8 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG
 from ptreecli.formats.writer import Writer
 from ptreecli.models import check as models
-from ptreecli.models.consistency import by_name
-from ptreecli.models.quantization import NUMBER, layers_in, settings_of
+from ptreecli.models.architectures import is_in_layer
+from ptreecli.models.quantization import layers_in, settings_of
 from ptreecli.refusals import refuse, refuse_finding
 
 
@@ -26,7 +26,7 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
         yield from models.findings(each, not writer.holds_everything) if has_config else ()
         yield from datasets.findings(each) if writer.holds_everything else ()
 
-    original = contents.original or contents
+    original = contents.unedited
     if found := list(findings(contents)):
         known = set(findings(original))
         for each in found:
@@ -47,9 +47,9 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
 def _check_adapter(contents: Contents, original: Contents) -> None:
     """Loaders apply an adapter that lies beside a model, and it finds its layers by their names."""
     if {CONFIG, ADAPTER_CONFIG} <= contents.files.keys():
-        now, before = by_name(contents.tree), by_name(original.tree)
+        now, before = contents.named, original.named
         held = set(now.values())
-        for name in filter(NUMBER.search, before):
+        for name in filter(is_in_layer, before):
             if name not in now or (before[name] in held and now[name] is not before[name]):
                 message = f"{name} has moved or is gone, and the adapter beside it cannot follow"
                 hint = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."

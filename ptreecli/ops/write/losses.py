@@ -25,7 +25,7 @@ def without_unread(contents: Contents) -> Contents:
 
 def lost_shardings(contents: Contents, *, keeping: bool) -> list[str]:
     """For Orbax output, as remarks."""
-    was_sharded = {str(p) for p, x in (contents.original or contents).arrays if _is_sharded(x)}
+    was_sharded = {str(p) for p, x in contents.unedited.arrays if _is_sharded(x)}
     if keeping:
         lost = [p for p, x in contents.arrays if str(p) in was_sharded and not _is_sharded(x)]
     else:

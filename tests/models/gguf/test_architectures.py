@@ -8,7 +8,7 @@ import safetensors.torch
 import transformers
 
 from ptreecli.models.gguf.architectures import ARCHITECTURES
-from ptreecli.models.gguf.model import Model
+from ptreecli.models.gguf.model import GgufModel
 from tests.models.gguf import llamacpp
 from tests.models.gguf.samples import PROMPT, distance, edit_json, load, save_model
 
@@ -122,10 +122,10 @@ def test_the_logits_show_a_wrong_transform(case, without, saved, error, monkeypa
     ],
 )
 def test_the_logits_show_a_lost_part_of_the_rope(case, lost, saved, error, monkeypatch):
-    def rope(self, whole=Model.rope):
+    def rope(self, whole=GgufModel.rope):
         return [{key: x for key, x in part.items() if lost not in key} for part in whole(self)]
 
-    monkeypatch.setattr(Model, "rope", rope)
+    monkeypatch.setattr(GgufModel, "rope", rope)
     assert error(saved(case)) > 0.02
 
 

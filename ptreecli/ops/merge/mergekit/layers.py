@@ -12,10 +12,16 @@ from ptreecli.editing.arithmetic.methods import Input, Method, combine
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import read_config
-from ptreecli.lazy.leaf import ArrayLeaf, cast
-from ptreecli.models.consistency import Named, by_name
+from ptreecli.lazy.leaf import ArrayLeaf, Named, by_name, cast
 from ptreecli.models.layers import Layers, stacks
-from ptreecli.ops.merge.mergekit.recipe import METHODS, PER_MODEL, Model, Recipe, Slice, Source
+from ptreecli.ops.merge.mergekit.recipe import (
+    METHODS,
+    PER_MODEL,
+    Ingredient,
+    ModelName,
+    Recipe,
+    Stretch,
+)
 from ptreecli.tree.stored import from_names
 from ptreecli.units import plural
 
@@ -26,11 +32,11 @@ _NAMES = {"task_arithmetic": "task", "dare_linear": "dare", "dare_ties": "dare-t
 Values = dict[str, Any]  # By parameter: a number, or one for each model but the base.
 
 
-class Part(NamedTuple):
+class MergedLayer(NamedTuple):
     """A layer of the result, or its tensors before or after the layers."""
 
     name: str
-    slice: Slice
+    slice: Stretch
     depth: float  # From 0 to 1, within its slice. Outside the layers it is 0, even after them.
     prefix: str  # Of its tensors' names,
     prefixes: Sequence[str]  # and of theirs in each source.
@@ -44,8 +50,8 @@ class Part(NamedTuple):
 
 
 def merged_layers(
-    recipe: Recipe, models: Mapping[Model, Contents], seed: int
-) -> tuple[dict[str, ArrayLeaf], list[Part]]:
+    recipe: Recipe, models: Mapping[ModelName, Contents], seed: int
+) -> tuple[dict[str, ArrayLeaf], list[MergedLayer]]:
     arrays, parts = dict[str, ArrayLeaf](), []
     for part, given in _parts(recipe, models):
         merged = _merged(recipe, part, given, seed) if any(given) else {}
@@ -60,17 +66,19 @@ def merged_layers(
 
 
 def layer_stacks(contents: Contents) -> dict[str, Layers]:
-    found = stacks(read_config(contents) or {}, by_name(contents.tree))
+    found = stacks(read_config(contents) or {}, contents.named)
     return {each.name: {n: each.layers.get(n, []) for n in range(each.depth)} for each in found}
 
 
-def _parts(recipe: Recipe, inputs: Mapping[Model, Contents]) -> Iterator[tuple[Part, list[Named]]]:
+def _parts(
+    recipe: Recipe, inputs: Mapping[ModelName, Contents]
+) -> Iterator[tuple[MergedLayer, list[Named]]]:
     """Each with its tensors in each source. The first slice gives those before the layers."""
     slices = [_ordered(each, recipe.method) for each in recipe.slices]
-    models = {model: by_name(each.tree) for model, each in inputs.items()}
+    models = {model: each.named for model, each in inputs.items()}
     stacks = {model: layer_stacks(each) for model, each in inputs.items()}
 
-    def outside(name: str, piece: Slice, *, is_before: bool) -> tuple[Part, list[Named]]:
+    def outside(name: str, piece: Stretch, *, is_before: bool) -> tuple[MergedLayer, list[Named]]:
         given: list[Named] = []
         for model in (each.model for each in piece.sources):
             inside = {
@@ -78,7 +86,7 @@ def _parts(recipe: Recipe, inputs: Mapping[Model, Contents]) -> Iterator[tuple[P
             }
             names = [n for n in models[model] if bool(_BEFORE_LAYERS.search(n)) == is_before]
             given.append({n: models[model][n] for n in names if n not in inside})
-        return Part(name, piece, 0, "", [""] * len(given), {}), given
+        return MergedLayer(name, piece, 0, "", [""] * len(given), {}), given
 
     yield outside("before the layers", slices[0], is_before=True)
     names = [*dict.fromkeys(name for each in stacks.values() for name in each)]
@@ -105,21 +113,23 @@ def _parts(recipe: Recipe, inputs: Mapping[Model, Contents]) -> Iterator[tuple[P
                 ]
                 depth = index / (len(spans[0]) - 1) if spans[0][1:] else 1
                 yield (
-                    Part(f"{stack}.{count}", piece, depth, f"{stack}.{count}.", prefixes, {}),
+                    MergedLayer(
+                        f"{stack}.{count}", piece, depth, f"{stack}.{count}.", prefixes, {}
+                    ),
                     [*given],
                 )
                 count += 1
     yield outside("after the layers", slices[-1], is_before=False)
 
 
-def _span(source: Source, count: int) -> range:
+def _span(source: Ingredient, count: int) -> range:
     if source.layers is not None and source.layers.stop > count:
         message = f"layer_range ends at {source.layers.stop}, but {source.model} has {count} layers"
         raise UsageError(message, file=source.where)
     return range(count) if source.layers is None else source.layers
 
 
-def _ordered(piece: Slice, method: str) -> Slice:
+def _ordered(piece: Stretch, method: str) -> Stretch:
     """With the base first, or with none if the method has no use for it."""
     models, (least, most) = (
         [each.model for each in piece.sources],
@@ -138,7 +148,7 @@ def _ordered(piece: Slice, method: str) -> Slice:
     return piece._replace(sources=sorted(piece.sources, key=lambda each: each.model != piece.base))
 
 
-def _merged(recipe: Recipe, part: Part, given: Sequence[Named], seed: int) -> Named:
+def _merged(recipe: Recipe, part: MergedLayer, given: Sequence[Named], seed: int) -> Named:
     sources, methods = part.slice.sources, {}
     for name in given[0]:
         part.values[name] = _values(recipe, part, name)
@@ -163,8 +173,8 @@ def _widened(name: str, given: Sequence[Named]) -> ArrayLeaf:
     return cast(leaf, BY_NAME[f"float{max(32, *[each.bits for each in elements])}"])
 
 
-def _values(recipe: Recipe, part: Part, name: str) -> Values:
-    def value(key: str, tensor: str, source: Source | None = None) -> float:
+def _values(recipe: Recipe, part: MergedLayer, name: str) -> Values:
+    def value(key: str, tensor: str, source: Ingredient | None = None) -> float:
         for level in (
             source.parameters if source else {},
             part.slice.parameters,
@@ -189,7 +199,7 @@ def _values(recipe: Recipe, part: Part, name: str) -> Values:
     }
 
 
-def _method(name: str, values: Values, piece: Slice, seed: int) -> Method:
+def _method(name: str, values: Values, piece: Stretch, seed: int) -> Method:
     if name == "slerp":
         return Method(name, [1 - values["t"], values["t"]])
     if name == "model_stock":

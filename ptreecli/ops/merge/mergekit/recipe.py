@@ -32,7 +32,7 @@ _TOKENIZER_KEYS = ("tokenizer", "tokenizer_source", "chat_template")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
 
 
-class Model(NamedTuple):
+class ModelName(NamedTuple):
     """By where it lies, and the adapter that is folded into it."""
 
     place: str
@@ -42,7 +42,7 @@ class Model(NamedTuple):
         return "+".join(filter(None, self))
 
 
-class Rule(NamedTuple):
+class Gradient(NamedTuple):
     """For the tensors whose names contain `filter`. The values are spread over the layers."""
 
     filter: str
@@ -56,19 +56,21 @@ class Rule(NamedTuple):
         return first + beyond * (self.values[int(index) + 1] - first)
 
 
-Parameters = Mapping[str, Sequence[Rule]]
+Parameters = Mapping[str, Sequence[Gradient]]
 
 
-class Source(NamedTuple):
-    model: Model
+class Ingredient(NamedTuple):
+    model: ModelName
     layers: range | None  # None for all.
     parameters: Parameters
     where: str
 
 
-class Slice(NamedTuple):
-    sources: Sequence[Source]
-    base: Model | None
+class Stretch(NamedTuple):
+    """One of a file's `slices`: the layers of the result that are made in one way."""
+
+    sources: Sequence[Ingredient]
+    base: ModelName | None
     parameters: Parameters
     where: str
 
@@ -77,22 +79,22 @@ class Token(NamedTuple):
     """Where its rows come from: `token` of `model`, or zeros. `force` is for all models, and not
     only those that lack it."""
 
-    model: Model | None
+    model: ModelName | None
     token: str | int
     force: bool
     where: str
 
 
 class Tokens(NamedTuple):
-    source: Model | str = "base"  # Or `union`.
+    source: ModelName | str = "base"  # Or `union`.
     chosen: Mapping[str, Token | None] = {}
     multiple: int = 1
 
 
 class Recipe(NamedTuple):
     method: str
-    slices: Sequence[Slice]
-    base: Model | None
+    slices: Sequence[Stretch]
+    base: ModelName | None
     parameters: Parameters
     dtype: str | None
     out_dtype: str | None
@@ -121,8 +123,8 @@ def read_recipe(file: str) -> Recipe:
     elif "models" in top:
         sources = [_source(each, method) for each in top["models"].items()]
         if base and base not in [each.model for each in sources]:
-            sources.append(Source(base, None, {}, top["base_model"].where))
-        slices = [Slice(sources, base, {}, top["models"].where)]
+            sources.append(Ingredient(base, None, {}, top["base_model"].where))
+        slices = [Stretch(sources, base, {}, top["models"].where)]
     else:
         raise root.error("has neither models nor slices")
     dtypes = _dtype(top.get("dtype")), _dtype(top.get("out_dtype"))
@@ -152,11 +154,11 @@ def _with_parameters(
     return members, parameters
 
 
-def _rules(value: Value, *, is_flag: bool) -> list[Rule]:
-    def rule(members: Mapping[str, Value]) -> Rule:
+def _rules(value: Value, *, is_flag: bool) -> list[Gradient]:
+    def rule(members: Mapping[str, Value]) -> Gradient:
         text = members["filter"].text() if "filter" in members else "*"
         items = [each._replace(key=value.key) for each in members["value"].items()]
-        return Rule(
+        return Gradient(
             "" if text == "*" else text, [x.flag() if is_flag else x.number() for x in items]
         )
 
@@ -165,14 +167,14 @@ def _rules(value: Value, *, is_flag: bool) -> list[Rule]:
     return [rule(each.members(("filter", "value"), "value")) for each in value.items()]
 
 
-def _slice(value: Value, method: str, base: Model | None) -> Slice:
+def _slice(value: Value, method: str, base: ModelName | None) -> Stretch:
     members, parameters = _with_parameters(value, method, ("sources", "base_model"), "sources")
     sources = [_source(each, method, "layer_range") for each in members["sources"].items()]
     base = _model(members["base_model"]) if "base_model" in members else base
-    return Slice(sources, base, parameters, value.where)
+    return Stretch(sources, base, parameters, value.where)
 
 
-def _source(value: Value, method: str, *keys: str) -> Source:
+def _source(value: Value, method: str, *keys: str) -> Ingredient:
     members, parameters = _with_parameters(value, method, ("model", *keys), "model", *keys)
     layers = None
     if span := members.get("layer_range"):
@@ -180,16 +182,16 @@ def _source(value: Value, method: str, *keys: str) -> Source:
         if len(ends) != 2 or ends[0] > ends[1]:
             raise span.error("needs its first layer and the one after its last, as in [0, 32]")
         layers = range(*ends)
-    return Source(_model(members["model"]), layers, parameters, value.where)
+    return Ingredient(_model(members["model"]), layers, parameters, value.where)
 
 
-def _model(value: Value) -> Model:
+def _model(value: Value) -> ModelName:
     if value.is_mapping:
         members = value.members(("model", "lora"), "model")
-        return Model(*[_place(members[key]) for key in ("model", "lora") if key in members])
+        return ModelName(*[_place(members[key]) for key in ("model", "lora") if key in members])
     text = value.text()
     parts = [text] if os.path.exists(text) else text.split("+", 1)
-    return Model(*[_place(value, part) for part in parts])
+    return ModelName(*[_place(value, part) for part in parts])
 
 
 def _place(value: Value, text: str | None = None) -> str:
@@ -219,7 +221,7 @@ def _dtype(value: Value | None) -> str | None:
 def _tokens(top: Mapping[str, Value]) -> Tokens:
     keys = ("source", "tokens", "pad_to_multiple_of")
     members = top["tokenizer"].members(keys) if "tokenizer" in top else {}
-    source: Model | str = "union" if "tokenizer" in top else "base"
+    source: ModelName | str = "union" if "tokenizer" in top else "base"
     if named := members.get("source") or top.get("tokenizer_source"):
         is_word = not named.is_mapping and named.text() in ("base", "union")
         source = named.text() if is_word else _model(named)

@@ -14,7 +14,7 @@ from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import cast
 from ptreecli.models.alike import check_alike, without_repeats
 from ptreecli.models.architectures import architecture
-from ptreecli.models.consistency import HEAD, by_name
+from ptreecli.models.consistency import HEAD
 from ptreecli.models.refit import refit
 from ptreecli.models.spelling import is_ignored, spelled_alike
 from ptreecli.models.tied import with_heads
@@ -23,8 +23,8 @@ from ptreecli.ops.convert.editing import Edits, apply_edits, prepared
 from ptreecli.ops.merge.adapters import fold_adapters
 from ptreecli.ops.merge.matching import check_unmerged
 from ptreecli.ops.merge.mergekit import tokens
-from ptreecli.ops.merge.mergekit.layers import Part, layer_stacks, merged_layers
-from ptreecli.ops.merge.mergekit.recipe import Model, Recipe, read_recipe
+from ptreecli.ops.merge.mergekit.layers import MergedLayer, layer_stacks, merged_layers
+from ptreecli.ops.merge.mergekit.recipe import ModelName, Recipe, read_recipe
 from ptreecli.ops.open import open_all
 from ptreecli.ops.unread import unread_objects
 from ptreecli.tree.patterns import Pattern
@@ -33,7 +33,7 @@ from ptreecli.tree.stored import from_names
 
 class Layered(NamedTuple):
     method: str
-    parts: Sequence[Part]
+    parts: Sequence[MergedLayer]
 
     def to_json(self) -> dict[str, Any]:
         return {"method": self.method, "layers": [part.to_json() for part in self.parts]}
@@ -47,7 +47,7 @@ def run_recipe(
     listed = [source.model for each in recipe.slices for source in each.sources]
     merged = [*dict.fromkeys(filter(None, [recipe.base, *listed]))]
     named = [recipe.tokens.source, *[each.model for each in recipe.tokens.chosen.values() if each]]
-    models = [*dict.fromkeys([*merged, *[each for each in named if isinstance(each, Model)]])]
+    models = [*dict.fromkeys([*merged, *[each for each in named if isinstance(each, ModelName)]])]
     places = [*dict.fromkeys(place for model in models for place in model if place)]
     inputs = dict(
         zip(places, open_all(places, request.selection, with_companions=True), strict=True)
@@ -86,7 +86,7 @@ def run_recipe(
 
 def _flat(contents: Contents) -> Contents:
     """As transformers saves it today: without a tied head, or the buffers that it makes anew."""
-    known, arrays = architecture(read_config(contents)), by_name(contents.tree)
+    known, arrays = architecture(read_config(contents)), contents.named
     spare = {name for name in arrays if known and is_ignored(known, name)}
     kept = {
         name: leaf.annotated(tie=None) if leaf.facts.tie else leaf

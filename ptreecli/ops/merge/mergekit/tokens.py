@@ -14,12 +14,11 @@ from ptreecli.lazy.gathered import GatheredArray
 from ptreecli.lazy.leaf import ArrayLeaf, cast
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.views import JoinedArray
-from ptreecli.models.consistency import by_name
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.tokenizer import Tokenizer
 from ptreecli.models.vocabulary import by_token
 from ptreecli.ops.merge.mergekit.document import Value
-from ptreecli.ops.merge.mergekit.recipe import Model, Token, Tokens
+from ptreecli.ops.merge.mergekit.recipe import ModelName, Token, Tokens
 from ptreecli.tree.stored import from_names
 
 _TURNS = "%s{%% for m in messages %%}{{ %s }}{%% endfor %%}{{ '%s' if add_generation_prompt }}"
@@ -60,20 +59,24 @@ _TEMPLATES = {
 
 
 def with_one_vocabulary(
-    tokens: Tokens, merged: Sequence[Model], opened: Mapping[Model, Contents], *, has_base: bool
+    tokens: Tokens,
+    merged: Sequence[ModelName],
+    opened: Mapping[ModelName, Contents],
+    *,
+    has_base: bool,
 ) -> list[Contents]:
     """The `merged` models. The first gives the tokenizer, unless the recipe names another."""
     inputs = [opened[model] for model in merged]
     own, extra = [*map(Tokenizer, inputs)], [*tokens.chosen]
     source: Contents | None = inputs[0]
-    if isinstance(tokens.source, Model):
+    if isinstance(tokens.source, ModelName):
         source = opened[tokens.source]
     elif tokens.source == "union" and not all(map(own[0].is_same, own)):
         if own[0].pieces and all(map(own[0].has_pieces_of, filter(None, own))):
             extra[:0] = [token for each in own for token in each.added if token not in own[0].ids]
         else:
             source = None
-    if source and not Tokenizer(source) and (extra or isinstance(tokens.source, Model)):
+    if source and not Tokenizer(source) and (extra or isinstance(tokens.source, ModelName)):
         raise UsageError("has no tokenizer", file=source.sources[0])
     results = by_token(inputs, has_base=has_base, source=source, extra=[*dict.fromkeys(extra)])
     chosen = {text: each for text, each in tokens.chosen.items() if each}
@@ -81,7 +84,7 @@ def with_one_vocabulary(
     donors = {model: Tokenizer(each) for model, each in opened.items()}
     for n, result in enumerate(results if chosen else ()):
         wanted = {ids[t]: each for t, each in chosen.items() if each.force or t not in own[n].ids}
-        arrays = by_name(result.tree)
+        arrays = dict(result.named)
         for name, axis in vocabulary_axes(result).items():
             leaf, picks = arrays[name], np.arange(arrays[name].shape[axis])
             rows = [_row(each, donors, name, leaf, axis) for each in wanted.values()]
@@ -92,13 +95,13 @@ def with_one_vocabulary(
 
 
 def _row(
-    token: Token, donors: Mapping[Model, Tokenizer], name: str, like: ArrayLeaf, axis: int
+    token: Token, donors: Mapping[ModelName, Tokenizer], name: str, like: ArrayLeaf, axis: int
 ) -> ArrayLeaf:
     if token.model is None:
         return as_leaf(np.zeros((*like.shape[:axis], 1, *like.shape[axis + 1 :]), like.dtype))
     donor = donors[token.model]
     id = token.token if isinstance(token.token, int) else donor.ids.get(token.token)
-    table = dict(by_name(donor.contents.tree)).get(name)
+    table = donor.contents.named.get(name)
     if id is None or table is None or id >= table.shape[axis]:
         raise UsageError(f"{name} of {token.model} has no {token.token!r}", file=token.where)
     row = GatheredArray(table, np.array([id]), axis)
@@ -108,7 +111,7 @@ def _row(
 
 
 def padded(contents: Contents, multiple: int) -> Contents:
-    arrays = by_name(contents.tree)
+    arrays = dict(contents.named)
     for name, axis in vocabulary_axes(contents).items():
         shape = [*[None] * axis, -(-arrays[name].shape[axis] // multiple) * multiple]
         arrays[name] = Pad([], shape, "mean").padded(arrays[name])
@@ -126,9 +129,8 @@ def with_template(contents: Contents, named: Value, inputs: Sequence[Contents]) 
         raise named.error(f"{text!r} is no Jinja, and none of auto, {', '.join(_TEMPLATES)}")
     if text is None or text == Tokenizer(contents).template:
         return contents
-    files = {key: file for key, file in contents.files.items() if "chat_template" not in key}
-    files["chat_template.jinja"] = Companion.of_bytes(text.encode(errors="replace"), HOME)
-    contents = contents.replace(files=files)
+    files = {"chat_template.jinja": Companion.of_bytes(text.encode(errors="replace"), HOME)}
+    contents = contents.with_files(files, [key for key in contents.files if "chat_template" in key])
     # Older loaders look only here.
     settings = read_config(contents, name := "tokenizer_config.json")
     return with_config(contents, settings | {"chat_template": text}, name) if settings else contents
