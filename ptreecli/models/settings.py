@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import CONFIGS, DTYPE_KEYS, Config, read_config, with_config
+from ptreecli.formats.folder.config import (
+    CONFIGS,
+    DTYPE_KEYS,
+    Config,
+    read_config,
+    sections,
+    with_config,
+)
 from ptreecli.models.keys import Keys
 from ptreecli.refusals import refuse
 
+_ROPE = {"rope_parameters", "rope_scaling", "rope_theta"}
+_OF_ANY_MODEL = re.compile("token_id|dtype|tie_word|architectures|label|use_cache")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _KINDS = {bool: "true or false", int: "a number", float: "a number"}
 
@@ -26,6 +36,7 @@ def apply_setting(contents: Contents, text: str) -> Contents:
         raise UsageError(f"`config` {text} is not of the form KEY=VALUE")
     file, (*parents, key) = _file_of(contents, keys)
     config = section = read_config(contents, file) or {}
+    ropes = [(each, _ROPE & each.keys()) for each in sections(config)]
     for parent in parents:
         if section.get(parent) is None:
             _check_new(section, parent, file)
@@ -41,7 +52,32 @@ def apply_setting(contents: Contents, text: str) -> Contents:
             continue
         _check_new(section, each, file)
         section[each] = _parsed(value, each, section.get(each), file)
+    for each, had in ropes:
+        _keep_rope_spelling(each, had, file)
     return with_config(contents, config, file)
+
+
+def _keep_rope_spelling(section: Config, had: set[str], file: str) -> None:
+    """transformers 5 has `rope_parameters` where 4 has the other two keys. Of a config with both
+    it reads only some, so a setting in the other spelling is moved."""
+    if "rope_parameters" not in had:
+        if had and isinstance(given := section.pop("rope_parameters", None), dict):
+            section |= {"rope_theta": given.pop("rope_theta")} if "rope_theta" in given else {}
+            section |= (
+                {"rope_scaling": (section.get("rope_scaling") or {}) | given} if given else {}
+            )
+        return
+    for key in sorted(_ROPE & section.keys() - had):
+        rope, value = section.get("rope_parameters"), section.pop(key)
+        if not (isinstance(rope, dict) and "rope_theta" in rope):
+            message = f"it has rope_parameters for each kind of layer, and no {key}"
+            raise UsageError(message, file=file, hint="Set a key below rope_parameters.")
+        if key == "rope_theta":
+            rope[key] = value
+        elif isinstance(value, dict):
+            rope |= {"rope_type" if name == "type" else name: x for name, x in value.items()}
+        else:
+            rope["rope_type"] = "default"
 
 
 def _file_of(contents: Contents, keys: list[str]) -> tuple[str, list[str]]:
@@ -74,7 +110,12 @@ def _parsed(text: str, key: str, old: Any, file: str) -> Any:
 def _check_new(section: Config, key: str, file: str) -> None:
     """Loaders ignore a key that they do not know, so a typo would pass in silence."""
     known = section.keys() | Keys(section).defaults
+    known |= _ROPE if _ROPE & known else set()
     near = [] if key in known else difflib.get_close_matches(key, known, 1, 0.9)
+    inner = section.get("text_config")
+    if key not in known and isinstance(inner, dict) and not _OF_ANY_MODEL.search(key):
+        is_of_text = key in inner or f"text_config.{key}" in known or key in _ROPE
+        near = [f"text_config.{key}"] if is_of_text else near
     if near and not {key[3:], near[0][3:]} <= {"_token_id"}:
         message = f"it has no {key}, and loaders would pass that over"
         refuse("stale-config", message, hint=f"Did you mean {near[0]}?", file=file)

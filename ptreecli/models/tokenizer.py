@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,8 @@ from ptreecli.formats.folder.loaded import kind_of
 
 GENERATION_CONFIG = "generation_config.json"
 _WHOLE, _SETTINGS, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
-_SPECIAL, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+_SPECIAL = "special_tokens_map.json"
+_TEMPLATE = re.compile(r"(?:additional_chat_templates/(.+)|chat_template)\.jinja$")
 _DECODER = "added_tokens_decoder"
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
@@ -43,7 +45,8 @@ class Tokenizer:
         return read_config(self.contents, posixpath.join(self._folder, name)) or {}
 
     @cached_property
-    def _document(self) -> Config:
+    def document(self) -> Config:
+        """`tokenizer.json`, or nothing."""
         return self._read(_WHOLE)
 
     @cached_property
@@ -53,7 +56,7 @@ class Tokenizer:
             listed = [
                 *[{"id": id, "content": text} for text, id in self._read(_ADDED).items()],
                 *[{"id": int(id)} | x for id, x in self._read(_SETTINGS).get(_DECODER, {}).items()],
-                *self._document.get("added_tokens", ()),
+                *self.document.get("added_tokens", ()),
             ]
             return {each["content"]: _FLAGS | each for each in listed}
 
@@ -61,7 +64,7 @@ class Tokenizer:
     def pieces(self) -> dict[str, int]:
         """Empty if only the tokenizer's own library reads them, as with SentencePiece's file."""
         with parsing(self, "tokenizer"):
-            found = self._document.get("model", {}).get("vocab") or self._read("vocab.json")
+            found = self.document.get("model", {}).get("vocab") or self._read("vocab.json")
             if not found and (file := self.files.get(posixpath.join(self._folder, "vocab.txt"))):
                 found = [[line.decode()] for line in file.read().splitlines()]
             if isinstance(found, list):
@@ -83,13 +86,22 @@ class Tokenizer:
         return {k: f for k, f in self.files.items() if not (k.endswith(others) or "template" in k)}
 
     @cached_property
+    def templates(self) -> dict[str, str]:
+        """The chat templates by name. Those in files of their own win, as in transformers."""
+        with parsing(self, "chat template"):
+            stated = self._read("chat_template.json") | self._read(_SETTINGS)
+            listed = stated.get("chat_template") or []
+            if isinstance(listed, str):
+                listed = [{"name": "default", "template": listed}]
+            named = {each["name"]: each["template"] for each in listed}
+            for key, file in self.files.items():
+                if match := _TEMPLATE.search(key):
+                    named[match[1] or "default"] = file.read().decode().replace("\r\n", "\n")
+            return named
+
+    @property
     def template(self) -> str | None:
-        file = self.files.get(_TEMPLATE)
-        text = file.read().decode(errors="replace") if file else None
-        text = text or (self._read("chat_template.json") or self._read(_SETTINGS)).get(
-            "chat_template"
-        )
-        return str(text).strip() if text else None
+        return str(self.templates.get("default", "")).strip() or None
 
     def special(self, role: str) -> str | None:
         """The token that is `eos`, `bos` or `pad`."""
@@ -123,9 +135,9 @@ class Tokenizer:
         first, contents = max(self.ids.values()) + 1, self.contents
         tokens = [_FLAGS | each | {"id": id} for id, each in enumerate(tokens, first)]
         edited: dict[str, Any] = {}
-        if self._document:
-            listed = [*self._document.get("added_tokens", ()), *tokens]
-            edited[_WHOLE] = self._document | {"added_tokens": listed}
+        if self.document:
+            listed = [*self.document.get("added_tokens", ()), *tokens]
+            edited[_WHOLE] = self.document | {"added_tokens": listed}
         if _ADDED in self.files:
             edited[_ADDED] = self._read(_ADDED) | {each["content"]: each["id"] for each in tokens}
         if _DECODER in (settings := self._read(_SETTINGS)) or not edited:

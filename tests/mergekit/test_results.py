@@ -1,6 +1,7 @@
 """mergekit's files, against what mergekit itself has made of them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.arithmetic.models import loaded
+from tests.models.gguf.samples import edit_json
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "mergekit"
 RESULTS = FIXTURES / "results"
@@ -63,3 +65,17 @@ def test_a_file_gives_mergekits_weights_config_and_tokenizer(ptree, tmp_path, ca
 def test_the_flags_give_mergekits_weights(ptree, tmp_path, method, options):
     ptree("merge", "a", "b", "--method", method, *options.split(), "-o", tmp_path / "out")
     assert_is_mergekits(tmp_path / "out", f"plain-{method}")
+
+
+def test_auto_takes_the_default_among_named_templates(ptree, tmp_path):
+    plain = FIXTURES / "models" / "base"
+    tuned, out = shutil.copytree(plain, tmp_path / "tuned"), tmp_path / "out"
+    named = {"default": "<{{ messages[0].content }}>", "tool_use": "tools"}
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    edit_json(tuned / "tokenizer_config.json", chat_template=listed)
+    models = [{"model": str(each), "parameters": {"weight": 1}} for each in (plain, tuned)]
+    recipe = {"merge_method": "linear", "models": models, "chat_template": "auto"}
+    (tmp_path / "m.yml").write_text(yaml.safe_dump(recipe))
+    ptree("merge", "--mergekit", tmp_path / "m.yml", "-o", out)
+    tokenizer, chat = transformers.AutoTokenizer.from_pretrained(out), [{"content": "x"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<x>"

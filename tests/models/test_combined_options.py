@@ -83,3 +83,16 @@ def test_an_adapter_beside_one_input_is_not_applied_to_the_average(ptree, refuse
         refused("adapter-beside", out, "merge", *order, "--average", "-o", out)
     ptree("merge", *inputs, "--average", "--drop", "adapter_*", "-o", out)
     assert names_in(out) == MODEL
+
+
+def test_gguf_does_not_get_the_base_alone_of_a_model_with_an_adapter(refused, tmp_path):
+    source, out = llama(tmp_path / "a", files=ADAPTER), tmp_path / "out.gguf"
+    refused("adapter-beside", out, "convert", source, out)
+
+
+def test_a_config_from_elsewhere_neither_brings_an_adapter_nor_loses_one(ptree, tmp_path):
+    adapted, plain = llama(tmp_path / "a", files=ADAPTER), llama(tmp_path / "b", 1)
+    for source, supplier in (adapted, plain), (plain, adapted):
+        out = source.with_name(f"{source.name}-out")
+        ptree("convert", source, out, "--to", "safetensors", "--config-from", supplier)
+        assert names_in(out) == names_in(source)

@@ -252,3 +252,34 @@ def test_a_sample_of_the_sweep_ends_right():
     done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"\ndrop_last +(\d+)", done.stdout)[1]) >= 4
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["rope_theta=50", "rope_scaling.type=linear", "rope_scaling.factor=2.0"],
+        ['rope_scaling={"rope_type": "linear", "factor": 2.0}', "rope_parameters.rope_theta=50"],
+        ["rope_theta=50", "rope_parameters.rope_type=linear", "rope_parameters.factor=2.0"],
+    ],
+)
+def test_the_rope_is_set_in_either_spelling(settings, is_old, ptree, tmp_path, out):
+    source = made(tmp_path / "in", without=["rope_parameters"] * is_old)
+    if is_old:
+        filled(source, {"config.json": config_of(source) | {"rope_theta": 1e4}})
+    ptree("convert", source, out, FOLDER, *[f"--config={each}" for each in settings])
+    rope = loaded(out).config.rope_parameters
+    assert (rope["rope_theta"], rope["rope_type"], rope["factor"]) == (50, "linear", 2)
+    assert ("rope_parameters" in config_of(out)) != is_old
+
+
+def test_a_key_of_the_text_model_is_not_set_above_it(ptree, refused, tmp_path, out):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "model_type": "clip_vision_model"}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=dict(SIZES))
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "in")
+    command, setting = ("convert", tmp_path / "in", out, FOLDER), "max_position_embeddings"
+    message = refused("stale-config", out, *command, f"--config={setting}=99")
+    assert f"text_config.{setting}" in message
+    ptree(*command, f"--config=text_config.{setting}=99")
+    assert transformers.AutoConfig.from_pretrained(out).text_config.max_position_embeddings == 99

@@ -19,12 +19,19 @@ MODULES = "modules.json"  # Of sentence-transformers.
 DTYPE_KEYS = ("dtype", "torch_dtype")  # Versions of transformers differ in which they read.
 QUANTIZATION_KEY = "quantization_config"
 WEIGHTS_KEY = "transformers_weights"  # In a config: the file to load instead of the usual one.
+FOLD_OR_DROP = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
 
 Config = dict[str, Any]
 
 
 def model_files(contents: Contents) -> dict[str, Companion]:
     return {key: file for key, file in contents.files.items() if file.home == HOME}
+
+
+def adapter_beside(contents: Contents) -> dict[str, Companion]:
+    """The files of an adapter that lies beside a model. transformers applies it as it loads."""
+    has_both = contents.files.keys() >= {CONFIG, ADAPTER_CONFIG}
+    return {key: x for key, x in contents.files.items() if has_both and key.startswith("adapter_")}
 
 
 def read_config(contents: Contents, name: str = CONFIG) -> Config | None:

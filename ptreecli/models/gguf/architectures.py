@@ -147,3 +147,5 @@ ARCHITECTURES = {
         heads_fill_width=True,
     ),
 }
+FAMILIES = {each.name: each for each in ARCHITECTURES.values()}
+"""By llama.cpp's name, which is a file's `general.architecture`."""

@@ -20,7 +20,11 @@ from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import from_names
 
 # The shapes of the tensors do not show whether the config is right about these.
-_COMPARED = ("block_count", "attention.head_count", "attention.head_count_kv", "rope.freq_base")
+_COMPARED = (
+    *("block_count", "expert_used_count", "rope.freq_base", "rope.scaling.factor"),
+    *("attention.head_count", "attention.head_count_kv", "attention.layer_norm_rms_epsilon"),
+)
+_ROPE_FACTORS = "rope_f"  # The names of these tensors start so. A config states them.
 _HINT = "Name the model that the file was made from with `config_from`."
 
 
@@ -61,18 +65,23 @@ def from_gguf(contents: Contents) -> Contents:
                 leaf = transformed(model, name, leaf, back=True)
             arrays |= zip(names, views.unstacked(leaf, 0) if is_stacked else [leaf], strict=True)
         _compare(model, contents)
-    tree = from_names({name: x for name, x in arrays.items() if not name.startswith("rope_f")})
+    tree = from_names({name: x for name, x in arrays.items() if not name.startswith(_ROPE_FACTORS)})
     return contents.with_layout("gguf", None).replace(tree=tree, metadata={})
 
 
 def _compare(model: GgufModel, contents: Contents) -> None:
     with allowing("gguf-differs"):  # Nothing will run in llama.cpp.
-        keys = model.keys() | model.rope()[0]
-    for key in _COMPARED:
-        stated = contents.metadata.get(f"{model.family.name}.{key}", keys[key])
+        rope, factors = model.rope()
+        keys = {"rope.scaling.factor": 1} | model.keys() | rope
+    for key in filter(keys.__contains__, _COMPARED):
+        unsaid = 1 if key == "rope.scaling.factor" else keys[key]
+        stated = contents.metadata.get(f"{model.family.name}.{key}", unsaid) or unsaid
         if not math.isclose(stated, keys[key], rel_tol=1e-6):
             message = f"the GGUF file's {key} is {stated}, and the config's {keys[key]}"
             refuse("stale-config", message, hint=_HINT)
+    for name in sorted(contents.named.keys() - factors.keys()):
+        if name.startswith(_ROPE_FACTORS):
+            refuse("stale-config", f"the config's rope is not scaled by {name}", hint=_HINT)
 
 
 def _is_direct(contents: Contents, leaf: ArrayLeaf) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,16 +11,24 @@ from ptreecli.editing import arrays as views
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import CONFIG, QUANTIZATION_KEY, model_files, read_config
-from ptreecli.formats.gguf.blocks import block_type
+from ptreecli.formats.folder.config import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    FOLD_OR_DROP,
+    QUANTIZATION_KEY,
+    adapter_beside,
+    model_files,
+    read_config,
+)
 from ptreecli.formats.gguf.header import type_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import are_equal
-from ptreecli.models.gguf import tokenizer
 from ptreecli.models.gguf.architectures import EMBEDDING, HEAD
+from ptreecli.models.gguf.keys import is_key, parsed, with_settings
 from ptreecli.models.gguf.mix import in_their_types
 from ptreecli.models.gguf.model import GgufModel, differs
+from ptreecli.models.gguf.tokenizer import TokenizerKeys
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.models.refit import refit
 from ptreecli.refusals import refuse
@@ -32,7 +39,6 @@ _ABSORBED = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
     r"|tokenizer\.model|merges\.txt|(additional_)?chat_template.*"
 )
-_DESCRIPTIVE = ("general.", "tokenizer.chat_template")  # Keys that say nothing of the tensors.
 _FUSED_EXPERTS = re.compile(r"(model\.layers\.[0-9]+)\.mlp\.(experts\.(gate_up|down)_proj)")
 
 
@@ -41,50 +47,14 @@ def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Con
     others = [path.quoted() for path, x in contents.leaves if not isinstance(x, ArrayLeaf)]
     contents = contents.leaving_out(others, "GGUF holds only arrays")
     if "gguf" in contents.layout:
-        is_restated = any(not text.startswith(_DESCRIPTIVE) for text in settings)
-        if _shapes(contents) != _shapes(contents.unedited) and not is_restated:
-            message = "the tensors are no longer those that the file's keys describe"
-            refuse("stale-config", message, hint="Set the keys that change, with `config`.")
-        contents = _with_keys(contents, _parsed(settings, contents.metadata))
+        contents = with_settings(contents, settings)
         if mix is None and not any(leaf.inputs for _, leaf in contents.arrays):
             return contents
     else:
-        own = [text for text in settings if text.startswith(("general.", "tokenizer."))]
+        own = [*filter(is_key, settings)]
         contents = refit(contents, [text for text in settings if text not in own])
-        chosen = _parsed(own, {})
-        contents = _with_keys(_translated(contents, chosen), chosen)
+        contents = with_settings(_translated(contents, parsed(own, {})), own)
     return in_their_types(contents, mix)
-
-
-def _shapes(contents: Contents) -> dict[str, object]:
-    kinds = [(str(path), leaf.shape, block_type(leaf)) for path, leaf in contents.arrays]
-    return {name: kind.logical_shape(shape) if kind else shape for name, shape, kind in kinds}
-
-
-def _parsed(settings: Sequence[str], present: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = {}
-    for key, equals, text in (each.partition("=") for each in settings):
-        if not equals or "." not in key:
-            raise UsageError(f"`config` {key} is not a GGUF key and its value, as general.name=x")
-        is_text = isinstance(present.get(key), str) or key.endswith(("name", "version", "template"))
-        chosen[key] = None if not text else text if is_text else _literal(text)
-    return chosen
-
-
-def _literal(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text
-
-
-def _with_keys(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
-    """A key keeps its type, and None removes it."""
-    for key, value in chosen.items():
-        if isinstance(contents.metadata.get(key), bool) and not isinstance(value, bool | None):
-            raise UsageError(f"`config`: {key} takes true or false, not {value!r}")
-    merged = {**contents.metadata, **chosen}
-    return contents.replace(metadata={k: v for k, v in merged.items() if v is not None})
 
 
 def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
@@ -94,6 +64,9 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
         raise UsageError(f"GGUF describes a whole model, and there is no {CONFIG}", hint=hint)
     if config.get(QUANTIZATION_KEY):
         raise UsageError("GGUF has no such quantised weights", hint="Add `dequantize`.")
+    if adapter_beside(contents):
+        message = "transformers applies this adapter, and llama.cpp would get only its base"
+        refuse("adapter-beside", message, file=ADAPTER_CONFIG, hint=FOLD_OR_DROP)
     with parsing(CONFIG, "config"):
         model = GgufModel(config)
         model.check()
@@ -110,7 +83,7 @@ def _translated(contents: Contents, chosen: Mapping[str, Any]) -> Contents:
     if unknown := [Path.dotted(n) for n in arrays if not n.endswith("rotary_emb.inv_freq")]:
         differs(f"llama.cpp's {name} has no {listing(unknown, 3)}", "Leave them out with `drop`.")
     known = model.config | {key: value for key, value in config.items() if key.endswith("token_id")}
-    words = tokenizer.Tokenizer(contents, known, chosen)
+    words = TokenizerKeys(contents, known, chosen)
     keys |= words.keys()
     # llama.cpp goes by the name: if that says Phi-3, added tokens swallow the spaces after them.
     title = contents.sources[0].name if contents.sources else name

@@ -12,7 +12,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.gguf.blocks import BY_NAME, BlockType, block_type
 from ptreecli.formats.gguf.scheme import Blocks, gguf_package
 from ptreecli.lazy.leaf import ArrayLeaf, cast, uncast
-from ptreecli.models.gguf.architectures import ARCHITECTURES
+from ptreecli.models.gguf.architectures import FAMILIES
 from ptreecli.models.gguf.model import differs
 from ptreecli.quantization.leaf import quantize
 from ptreecli.tree.paths import Path
@@ -29,7 +29,7 @@ def in_their_types(contents: Contents, mix: str | None) -> Contents:
     if mix is not None and mix not in MIXES:
         raise UsageError(f"GGUF has no type {mix!r}", hint=f"Use one of {', '.join(MIXES)}.")
     family = metadata.get("general.architecture")
-    if all(family != each.name for each in ARCHITECTURES.values()):
+    if str(family) not in FAMILIES:
         message = f"ptree does not know which tensors of {family!r} must stay in float32"
         differs(message, "Use `llama-quantize` for this model.")
     typed, sizes = {}, collections.Counter[str]()

@@ -13,6 +13,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import Config, read_config
 from ptreecli.formats.gguf.scheme import gguf_package
 from ptreecli.models.gguf.model import differs
+from ptreecli.models.tokenizer import GENERATION_CONFIG, Tokenizer
 
 FILE, PREFIX = "tokenizer.json", "tokenizer.ggml."
 _SPACE = "▁"
@@ -40,20 +41,26 @@ _APPROXIMATE: dict[object, str] = {
 _KNOWN_ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"}
 _KNOWN_ENDS |= {"<|end|>", "<end_of_turn>"}
 _UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}  # In a model that is named Phi-3.
+_SPACES_ALIKE = (
+    "llama.cpp adds a space both at the start and after each added token, or never: it has no "
+    "prepend_scheme"
+)
+_CHOOSE_PREFIX = (
+    f"Choose with `config` {PREFIX}add_space_prefix=false, which is exact for chats that begin "
+    "with an added token, or =true, for text without any."
+)
 
 
-class Tokenizer:
+class TokenizerKeys:
     """`chosen` has the keys that the user has set, so that no doubt is raised about them."""
 
     def __init__(self, contents: Contents, config: Config, chosen: Mapping[str, Any]) -> None:
-        document = read_config(contents, FILE)
-        if document is None:
+        self._tokenizer = Tokenizer(contents)
+        if not self._tokenizer.document:
             hint = "Take it from the base model with `config_from`, or have transformers save it."
             raise UsageError(f"llama.cpp needs the tokenizer, and there is no {FILE}", hint=hint)
-        self._contents, self._document, self._chosen = contents, document, chosen
-        self._configs = [config, read_config(contents, "generation_config.json") or {}]
-        self._settings = read_config(contents, "special_tokens_map.json") or {}
-        self._settings |= read_config(contents, "tokenizer_config.json") or {}
+        self._document, self._chosen = self._tokenizer.document, chosen
+        self._configs = [config, read_config(contents, GENERATION_CONFIG) or {}]
         self._rows: int = config["vocab_size"]
         self.beyond: list[str] = []
         """Added tokens for which the model has no row."""
@@ -74,11 +81,8 @@ class Tokenizer:
         return {PREFIX + key: value for key, value in keys.items()} | self._templates()
 
     def _vocabulary(self, model: Config) -> dict[str, Any]:
-        kind, vocab, is_pieces = (
-            gguf_package().TokenType,
-            model["vocab"],
-            model.get("byte_fallback"),
-        )
+        kind, vocab = gguf_package().TokenType, model["vocab"]
+        is_pieces = model.get("byte_fallback")
         if max(vocab.values()) >= self._rows:
             message = f"has {max(vocab.values()) + 1:,} tokens, and the model only {self._rows:,}"
             raise UsageError(message, hint="Bring the model's own with `config_from`.")
@@ -89,7 +93,7 @@ class Tokenizer:
         for byte in range(256) if is_pieces else ():
             if (number := vocab.get(f"<0x{byte:02X}>")) is not None:
                 types[number] = kind.BYTE.value
-        added = self._document.get("added_tokens") or []
+        added = self._tokenizer.added.values()
         self.beyond = [each["content"] for each in added if each["id"] >= self._rows]
         self._added = [each for each in added if each["id"] < self._rows]
         for each in self._added:
@@ -151,41 +155,25 @@ class Tokenizer:
 
     def _sentencepiece(self, model: Config) -> dict[str, Any]:
         """llama.cpp merges the pair that makes the token with the best score."""
-        replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-        has_prefix = False
+        prepend, has_prefix = {"type": "Prepend", "prepend": _SPACE}, False
         for step in self._steps("normalizer") + self._steps("pre_tokenizer"):
-            if step == {"type": "Prepend", "prepend": _SPACE}:
+            is_of_spaces = step.get("pattern") == {"String": " "}
+            marks_spaces = step["type"] == "Replace" and step["content"] == _SPACE
+            if step == prepend:
                 has_prefix = True
             elif step["type"] == "Metaspace" and not step.get("split", True):
                 has_prefix = step["prepend_scheme"] != "never"
                 if has_prefix and PREFIX + "add_space_prefix" not in self._chosen:
-                    message = (
-                        "llama.cpp adds a space both at the start and after each added token, "
-                    )
-                    message += f"or never: it has no prepend_scheme {step['prepend_scheme']!r}"
-                    hint = (
-                        f"Choose with `config` {PREFIX}add_space_prefix=false, which is exact for "
-                    )
-                    hint += "chats that begin with an added token, or =true, for text without any."
-                    differs(message, hint)
-            elif step != replace and (step["type"], step.get("pattern")) != (
-                "Split",
-                {"String": " "},
-            ):
+                    differs(f"{_SPACES_ALIKE} {step['prepend_scheme']!r}", _CHOOSE_PREFIX)
+            elif not (is_of_spaces and (marks_spaces or step["type"] == "Split")):
                 differs(f"llama.cpp's SentencePiece has no step {json.dumps(step):.200}")
         vocab, merges = model["vocab"], model["merges"]
         scores = [-float(len(merges))] * self._rows
-        for rank in reversed(range(len(merges))):
-            pair = merges[rank]
-            scores[vocab["".join(pair.split(" ") if isinstance(pair, str) else pair)]] = -float(
-                rank
-            )
-        return {
-            "model": "llama",
-            "pre": "default",
-            "scores": scores,
-            "add_space_prefix": has_prefix,
-        }
+        for rank, pair in reversed([*enumerate(merges)]):
+            token = "".join(pair.split(" ") if isinstance(pair, str) else pair)
+            scores[vocab[token]] = -float(rank)
+        keys = {"scores": scores, "add_space_prefix": has_prefix}
+        return {"model": "llama", "pre": "default", **keys}
 
     def _special_ids(self) -> dict[str, Any]:
         ids: dict[str, int] = {}
@@ -209,9 +197,8 @@ class Tokenizer:
 
     def _ids(self, role: str) -> list[int]:
         """The tokenizer's own token for this role, and then those of the configs."""
-        token = self._settings.get(f"{role}_token")
-        token = token["content"] if isinstance(token, dict) else token
-        found: list[Any] = [self._tokens.index(token)] if token in self._tokens else []
+        token = self._tokenizer.special(role)
+        found: list[Any] = [self._tokens.index(token)] if token and token in self._tokens else []
         for stated in [config.get(f"{role}_token_id") for config in self._configs]:
             found += stated if isinstance(stated, list) else [stated]
         return [n for n in dict.fromkeys(found) if type(n) is int and 0 <= n < self._rows]
@@ -231,18 +218,7 @@ class Tokenizer:
         return sides[0], sides[1]
 
     def _templates(self) -> dict[str, Any]:
-        with parsing("tokenizer_config.json", "chat template"):
-            stated = (read_config(self._contents, "chat_template.json") or {}) | self._settings
-            listed = stated.get("chat_template") or []
-            listed = (
-                [{"name": "default", "template": listed}] if isinstance(listed, str) else listed
-            )
-            named = {each["name"]: each["template"] for each in listed}
-            for key, file in self._contents.files.items():  # These win, as in transformers.
-                if match := re.fullmatch(
-                    r"(?:chat_template|additional_chat_templates/(.+))\.jinja", key
-                ):
-                    named[match[1] or "default"] = file.read().decode().replace("\r\n", "\n")
+        named = dict(self._tokenizer.templates)
         keys: dict[str, Any] = {f"tokenizer.chat_template.{n}": text for n, text in named.items()}
         if named.pop("default", None) is not None:
             keys["tokenizer.chat_template"] = keys.pop("tokenizer.chat_template.default")
@@ -255,8 +231,6 @@ def _splitting(step: Config) -> str:
         return "gpt-2" if step.get("use_regex", True) else ""
     if step == {"type": "Digits", "individual_digits": True}:
         return "digits"
-    keeps_matches = (step.get("behavior"), step.get("invert")) in [
-        ("Isolated", False),
-        ("Removed", True),
-    ]
+    way = step.get("behavior"), step.get("invert")
+    keeps_matches = way in [("Isolated", False), ("Removed", True)]
     return str((keeps_matches and step["pattern"].get("Regex")) or json.dumps(step))

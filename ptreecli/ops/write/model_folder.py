@@ -20,6 +20,7 @@ from ptreecli.formats.folder.config import (
     CONFIGS,
     HOME,
     MODULES,
+    adapter_beside,
     model_files,
 )
 from ptreecli.formats.folder.layout import models_in, recorded_names, with_names
@@ -46,9 +47,10 @@ def with_files_from(contents: Contents, where: Where) -> Contents:
     ):
         sources = [*contents.sources, supplier.opened_as]
         return with_tokenizer_of(contents, supplier.contents).replace(sources=sources)
-    theirs = model_files(supplier.contents)
+    # An adapter belongs to the weights that it lies beside.
+    theirs = model_files(supplier.contents.with_files({}, adapter_beside(supplier.contents)))
     files = {key: file for key, file in theirs.items() if not beside.is_training_state(key)}
-    lost = model_files(contents).keys() - files
+    lost = model_files(contents).keys() - files - adapter_beside(contents).keys()
     contents = contents.without_files(lost, "`config_from` supplies the model's files")
     return with_names(contents, recorded_names(supplier.contents)).replace(
         files={**contents.files, **files},

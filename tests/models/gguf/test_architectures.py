@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -271,3 +272,12 @@ def test_rows_are_reordered_alike_in_any_budget(budget, ptree, tmp_path):
     np.testing.assert_array_equal(
         llamacpp.tensors(tmp_path / "m.gguf")["blk.0.attn_q.weight"].data, wanted
     )
+
+
+@pytest.mark.parametrize("case", ["llama linear", "llama 3"])
+def test_the_way_back_needs_a_config_with_the_files_rope(case, saved, ptree, refused, tmp_path):
+    ptree("convert", saved(case), file := tmp_path / "m.gguf")
+    plain, out = shutil.copytree(saved(case), tmp_path / "plain"), tmp_path / "out"
+    edit_json(plain / "config.json", **rope("default"))
+    command = "convert", file, out, "--to", "safetensors", "--config-from", plain
+    assert "rope" in refused("stale-config", out, *command)

@@ -4,6 +4,7 @@ import pytest
 
 from ptreecli.engine import tasks
 from ptreecli.ops.write import job
+from tests.engine.test_dask import client as client, on_cluster as on_cluster
 from tests.engine.test_resume import Tasks
 from tests.models.gguf.samples import save_model
 from tests.storage.buckets import bucket as bucket, minio as minio
@@ -34,3 +35,8 @@ def test_a_job_is_resumed(folder, wanted, ptree, tmp_path, monkeypatch):
 def test_from_a_bucket_to_a_bucket(folder, wanted, ptree, bucket):
     ptree("convert", bucket.upload(folder, "model"), bucket / "m.gguf", "--quantize", "q4_k_m")
     assert bucket.get("m.gguf") == wanted
+
+
+def test_a_cluster_writes_the_bytes_of_local_threads(folder, wanted, ptree, on_cluster, tmp_path):
+    ptree("convert", folder, out := tmp_path / "out.gguf", "--quantize", "q4_k_m", *on_cluster)
+    assert out.read_bytes() == wanted

@@ -2,6 +2,7 @@ import json
 
 import gguf
 import pytest
+import transformers
 from tokenizers import AddedToken, normalizers, pre_tokenizers as splitters
 
 from ptreecli.models.gguf.tokenizer import _SPLITTERS
@@ -147,3 +148,12 @@ def test_there_is_one_token_for_each_row(folder_with, ptree, tmp_path):
     done = ptree("convert", folder, file, "--force", "--json")
     assert [each["name"] for each in done.json["left_out"]] == ["<image>"]
     assert len(keys_of(file)["tokenizer.ggml.tokens"]) == rows
+
+
+def test_a_token_that_only_the_tokenizers_config_adds_is_one(folder_with, ptree, tmp_path):
+    folder, file = folder_with(tokenizer := byte_level()), tmp_path / "m.gguf"
+    added = {tokenizer.get_vocab_size(): {"content": "<think>", "special": False}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    ptree("convert", folder, file)
+    wanted = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode("<think>a")
+    assert llamacpp.tokenize(file, "<think>a") == wanted == [*added, wanted[-1]]
