@@ -27,6 +27,7 @@ CODES = {
     "lora-factors": "the A and B of LoRA would be merged apart",
     "stale-config": "the config would not describe the weights",
     "tied-apart": "weights that are one in the template are stored with different values",
+    "underflow": "a cast would round values to zero that matter",
     "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
     "unloadable": "transformers cannot load a quantised model of this type",
     "unmerged": "weights differ between the inputs, but would be taken from one of them",

@@ -14,7 +14,7 @@ from typing import Any
 from ptreecli.engine.steps import Advance
 from ptreecli.engine.tasks import Task
 from ptreecli.errors import UsageError
-from ptreecli.lazy.elementwise import Loss, refuse_losses, warn_of_flushes
+from ptreecli.lazy.elementwise import Loss, refuse_losses
 from ptreecli.lazy.scratch import block_size
 from ptreecli.lazy.team import Team
 from ptreecli.storage.parallel import REMOTE_REQUESTS
@@ -78,13 +78,13 @@ class Executor:
             finished = self._completed(tasks, spill_folder, advance)
             try:
                 for index, (result, lost) in finished:
-                    refuse_losses(lost)  # Before the task counts as done, in a journal too.
                     losses.update(lost)
+                    # Before the task counts as done, in a journal too.
+                    refuse_losses({loss: losses[loss] for loss in lost})
                     results[index] = result
                     on_done(index, result)
             finally:
                 finished.close()
-        warn_of_flushes(losses)
         return results
 
     def _completed(

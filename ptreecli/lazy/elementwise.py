@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ptreecli import kernels
 from ptreecli.arrays.deferred import Array
 from ptreecli.arrays.dtypes import BY_NAME
 from ptreecli.arrays.windows import Window
-from ptreecli.errors import warn
 from ptreecli.refusals import refuse
-from ptreecli.units import plural
+
+# Sound models have tiny values too: dead channels are 43% of a layer of ResNet-50, and a bias that
+# a norm cancels is all noise.
+_MOST_FLUSHED = 0.9
+_SECOND_MOMENT = re.compile(r"\b(nu|v_row|v_col|square_avg|(max_)?exp_avg_sq)\b")
 
 
 def slab_limit(block: int) -> int:
@@ -56,8 +60,8 @@ class Loss(NamedTuple):
     size: int = 0
 
 
-def refuse_losses(losses: Iterable[Loss]) -> None:
-    for overflowed, dtype, label, _ in sorted(losses, reverse=True):
+def refuse_losses(counts: Mapping[Loss, int]) -> None:
+    for (overflowed, dtype, label, size), count in sorted(counts.items(), reverse=True):
         if overflowed:
             hint = "Choose a type with more range, such as bf16 or f32, with `cast`."
             refuse("overflow", f"{label}: some values are out of the range of {dtype}", hint=hint)
@@ -65,15 +69,9 @@ def refuse_losses(losses: Iterable[Loss]) -> None:
             message = f"{label}: the cast to {dtype} would change values that it cannot hold"
             hint = "Cast weights to a floating type such as bf16, or scale them with `quantize`."
             refuse("integer-cast", message, hint=hint)
-
-
-def warn_of_flushes(counts: Mapping[Loss, int]) -> None:
-    """Any cast rounds a few values to zero. Only where most of an array goes is that a surprise."""
-    gone = sorted(
-        loss
-        for loss, count in counts.items()
-        if not loss.overflowed and BY_NAME[loss.dtype].kind == "float" and 2 * count > loss.size
-    )
-    if gone:
-        others = f" and of {plural(len(gone) - 1, 'other array')}" if gone[1:] else ""
-        warn(f"{gone[0].dtype} rounds most values of {gone[0].label}{others} to zero")
+        elif _SECOND_MOMENT.search(label):
+            message = f"{label}: {dtype} would round values to zero that an optimiser divides by"
+            refuse("underflow", message, hint="Cast to bf16, or `drop` the optimiser's state.")
+        elif count > _MOST_FLUSHED * size and "bias" not in label:
+            message = f"{label}: {dtype} would round nearly all values to zero"
+            refuse("underflow", message, hint="Cast to bf16, or scale weights with `quantize`.")

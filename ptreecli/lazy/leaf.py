@@ -26,7 +26,6 @@ from ptreecli.lazy.elementwise import (
     fused_limit,
     refuse_losses,
     slab_limit,
-    warn_of_flushes,
 )
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.storage.store import Location
@@ -209,7 +208,6 @@ class ArrayLeaf(Shaped):
             with Scratch() as scratch:
                 self.fill(window, out, scratch)
             refuse_losses(scratch.losses)
-            warn_of_flushes(scratch.losses)
         return out
 
     def scalar_bytes(self) -> bytes:

@@ -70,12 +70,13 @@ def inspecting(bench, proxy):
             for file, start, stop in reads
             for begin, end in data.get(file, ())
         )
-        most = 5 if name in ("many.zarr", "many.safetensors") else None
+        # An npz has a header before each array: it takes a request for each, or the small arrays.
+        most, may_fetch = {"zarr": 5, "safetensors": 5}.get(name[5:], 20), name.endswith("npz")
         bench.row(
             f"inspect {ARRAYS:,} arrays in a bucket: {name[5:]}",
             f"{len(requests):,} requests, {fetched:,} bytes of array data",
-            f"≤ {most} requests, no array data" if most else "no array data",
-            not fetched and len(requests) <= (most or len(requests)),
+            f"≤ {most} requests" + ", no array data" * (not may_fetch),
+            len(requests) <= most and (may_fetch or not fetched),
         )
 
 

@@ -48,15 +48,34 @@ def test_a_bare_cast_spares_scales_but_not_the_scale_of_a_norm():
         assert weight.dtype == ml_dtypes.bfloat16
 
 
+@pytest.mark.remedy("underflow")
 @pytest.mark.parametrize("name", ["out.zarr", "out.safetensors"])
-def test_a_cast_says_when_most_of_an_array_became_zero(ptree, tmp_path, name):
-    tiny = np.tile(np.float32([1e-9, -1e-9, 1e-9, -0.0, 1]), 30_000)
-    source = saved(tmp_path / "in", {"tiny": tiny, "few": tiny[2:5]})
-    options = ("--cast", "f16", "--max-memory", "1MiB")
-    (line,) = ptree("convert", source, tmp_path / name, *options).err.splitlines()
-    assert "float16 rounds most values of tiny to zero" in line
-    assert_same(pt.load(tmp_path / name)["tiny"], tiny.astype("f2"))
-    assert not ptree("convert", source, tmp_path / "bf16.zarr", "--cast", "bf16").err
+def test_a_cast_that_wipes_an_array_out_is_refused(ptree, refused, tmp_path, name):
+    tiny, out = np.float32([1, *[1e-9, -1e-9] * 80_000]), tmp_path / name
+    source = saved(tmp_path / "in", {"tiny": tiny})
+    command = ("convert", source, out, "--max-memory", "1MiB", "--cast")
+    assert "tiny: float16 would round nearly all" in refused("underflow", out, *command, "f16")
+    ptree(*command, "bf16")
+    assert_same(pt.load(out)["tiny"], tiny.astype(ml_dtypes.bfloat16))
+
+
+def test_dead_channels_and_idle_biases_are_cast_as_pytorch_casts_them(ptree, tmp_path):
+    state = {"weight": torch.tensor([1e-30, 1e-30, 1e-30, 1]), "key.bias": torch.full([4], 1e-9)}
+    source = saved(tmp_path / "in", state)
+    assert not ptree("convert", source, tmp_path / "out.pt", "--cast", "f16").err
+    halves = {name: tensor.half() for name, tensor in state.items()}
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), halves, rtol=0, atol=0)
+
+
+def test_no_second_moment_of_adam_becomes_zero(refused, tmp_path):
+    gradient, weight = np.float32([1, 1, 1, 1e-4]), torch.nn.Parameter(torch.ones(4))
+    adam, ours = optax.adam(0.1), torch.optim.Adam([weight])
+    weight.grad = torch.tensor(gradient)
+    ours.step()
+    states = adam.update(gradient, adam.init(gradient))[1], ours.state_dict()
+    for n, state in enumerate(states):
+        source, out = saved(tmp_path / str(n), state), tmp_path / "out"
+        assert "divides by" in refused("underflow", out, "convert", source, out, "--cast", "f16")
 
 
 @pytest.mark.remedy("integer-cast")
