@@ -86,13 +86,9 @@ KERNEL(add_checksums, "riw") {
     return 0;
 }
 
-KERNEL(match_checksums, "rir") {
+KERNEL(checksum_chunks, "riw") {
     size_t size = arg[1].integer;
-    REQUIRE(size <= arg[0].size && arg[0].size % (size + 4) == 0 && arg[0].size / (size + 4) * 4 == arg[2].size);
-    FOR(k, arg[2].size / 4) {
-        const uint8_t *chunk = arg[0].data + k * (size + 4);
-        uint32_t crc = extend(0, chunk, size);
-        if (crc != *(const any_u32 *)(chunk + size) || crc != ((const any_u32 *)arg[2].data)[k]) return false;
-    }
-    return true;
+    REQUIRE(size && arg[0].size % size == 0 && arg[0].size / size * 4 == arg[2].size);
+    FOR(k, arg[0].size / size) ((any_u32 *)arg[2].data)[k] = extend(0, arg[0].data + k * size, size);
+    return 0;
 }

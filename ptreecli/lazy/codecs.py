@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ptreecli import kernels
 from ptreecli.errors import FETCH_AGAIN, DamageError, PtreeError
 from ptreecli.limits import MAX_WHOLE_CHUNK_BYTES, MAX_ZSTD_WINDOW, check_limit
-from ptreecli.storage.store import Reader, Span
+from ptreecli.storage.store import Reader, Span, scatter
 from ptreecli.units import KiB, MiB
 
 CHECKSUM_BYTES = 4
@@ -248,31 +248,25 @@ def read_plain(chunk: Chunk, reader: Reader, buffer: memoryview) -> bool:
     return True
 
 
-def read_run(first: Chunk, sums: bytes, reader: Reader, buffer: memoryview) -> bool:
-    """Fill `buffer` from uncompressed chunks that lie end to end from `first` on, and say whether
-    their checksums are `sums`."""
-    first.check_length()
-    (_, offset, length), size = first.span, first.size
-    stored, computed = bytearray(), bytearray()
-    for at in range(0, len(buffer), size):
-        piece = buffer[at : at + length]  # A checksum lands where the next chunk is about to.
-        reader.read_into(offset, piece)
-        stored += piece[size:]
-        computed += crc32c(piece[:size]).to_bytes(CHECKSUM_BYTES, "little")
-        offset += len(piece)
-    last = bytearray(CHECKSUM_BYTES)
-    reader.read_into(offset, memoryview(last))
-    return stored + last == computed == sums
+def read_run(reader: Reader, offset: int, sums: bytes, buffer: memoryview) -> bool:
+    """Fill `buffer` from uncompressed chunks that lie end to end, and say whether they are sound
+    and their checksums are `sums`. Threads wait for the GIL twice, however many the chunks."""
+    count = len(sums) // CHECKSUM_BYTES
+    size, pieces = len(buffer) // count, []
+    stored, computed = memoryview(bytearray(len(sums))), bytearray(len(sums))
+    for n in range(count):
+        pieces += buffer[n * size :][:size], stored[n * CHECKSUM_BYTES :][:CHECKSUM_BYTES]
+    scatter(reader, offset, pieces)
+    checksum_chunks(buffer, size, computed)
+    return stored == computed == sums
 
 
 @kernels.kernel
-def match_checksums(stored: memoryview, size: int, sums: bytes) -> int:
-    """Whether each chunk of `size` bytes ends in its checksum, and these are `sums`."""
-    chunks = [
-        stored[at:][: size + CHECKSUM_BYTES] for at in range(0, len(stored), size + CHECKSUM_BYTES)
-    ]
-    computed = b"".join(crc32c(each[:size]).to_bytes(CHECKSUM_BYTES, "little") for each in chunks)
-    return b"".join(each[size:] for each in chunks) == computed == sums
+def checksum_chunks(data: memoryview, size: int, out: bytearray) -> int:
+    """Fill `out` with the checksum of each chunk of `size` bytes."""
+    for number, at in enumerate(range(0, len(data), size)):
+        struct.pack_into("<I", out, number * CHECKSUM_BYTES, crc32c(data[at : at + size]))
+    return 0
 
 
 @kernels.kernel

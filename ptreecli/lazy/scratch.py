@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import resource
+import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import closing
 from typing import Any, Self, TypeVar
 
-from ptreecli.lazy.codecs import Chunk, Decoder
+from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Decoder
 from ptreecli.lazy.elementwise import Loss
 from ptreecli.lazy.team import Spill, Team
 from ptreecli.storage.store import InMemory, Reader, Source
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _OPEN_FILES = 4
 _REMEMBERED = 64
+_thread = threading.local()  # Its last task's `buffer`: a new one is cleared under the GIL.
 
 
 def block_size(allowance: int, most: int = 2 * MiB) -> int:
@@ -72,6 +74,8 @@ class Scratch:
         finally:
             self.abandon()
             self._readers.close_all()
+            if "buffer" in vars(self):
+                _thread.buffer = vars(self).pop("buffer")
             if self._is_alone:
                 self.team.close()
 
@@ -92,8 +96,9 @@ class Scratch:
 
     @functools.cached_property
     def buffer(self) -> memoryview:
-        """For bytes that only pass through, with room for the checksums of a block of chunks."""
-        return memoryview(bytearray(self.block + self.block // 512))
+        """For bytes that only pass through, with room for a chunk's checksum."""
+        spare, size = vars(_thread).pop("buffer", b""), self.block + CHECKSUM_BYTES
+        return memoryview(spare if len(spare) == size else bytearray(size))
 
     def reader(self, source: Source) -> Reader:
         """An open file, good until a few others have been asked for."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import NamedTuple, Protocol
 
@@ -36,6 +36,16 @@ class Reader(Protocol):
         """Fill all of `buffer`, or raise."""
 
     def close(self) -> None: ...
+
+
+def scatter(reader: Reader, offset: int, buffers: Sequence[memoryview]) -> None:
+    """Fill the buffers from bytes that lie end to end: on a disk, in one call."""
+    if hasattr(reader, "scatter"):
+        reader.scatter(offset, buffers)
+        return
+    for buffer in buffers:
+        reader.read_into(offset, buffer)
+        offset += len(buffer)
 
 
 class Sink(Protocol):

@@ -15,9 +15,10 @@ from ptreecli.arrays.casting import cast_into, count_lost
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.summary import summarise
 from ptreecli.editing.arithmetic import formulas
-from ptreecli.lazy.codecs import add_checksums, crc32c, match_checksums
+from ptreecli.lazy.codecs import add_checksums, crc32c, read_run
 from ptreecli.lazy.elementwise import Identity
 from ptreecli.ops.diff.distance import measure, measure_fused
+from ptreecli.storage.store import InMemory
 from tests.kernels.reference import assert_same_bits, on_each
 
 BF16 = ml_dtypes.bfloat16
@@ -266,10 +267,11 @@ def test_chunks_get_their_checksums_and_any_damage_shows(size, count, place):
         stored = memoryview(bytearray((size + 4) * count))
         add_checksums(memoryview(data), size, stored)
         assert stored == b"".join(map(bytes.__add__, chunks, sums))
-        assert match_checksums(stored, size, b"".join(sums))
-        assert not match_checksums(stored, size, b"".join(sums[:-1]) + bytes(4))
+        file, read = InMemory(stored, "file"), memoryview(bytearray(len(data)))
+        assert read_run(file, 0, b"".join(sums), read) and read == data
+        assert not read_run(file, 0, b"".join(sums[:-1]) + bytes(4), read)
         stored[place % len(stored)] ^= 1
-        assert not match_checksums(stored, size, b"".join(sums))
+        assert not read_run(file, 0, b"".join(sums), read)
 
     on_each(compute)
 

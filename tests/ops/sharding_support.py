@@ -27,7 +27,7 @@ def watching():
         return mock.patch.object(owner, name, method)
 
     with (
-        spy(local._LocalReader, "read_into", seen.reads, lambda offset, buffer: len(buffer)),
+        spy(local._LocalReader, "scatter", seen.reads, lambda _, buffers: sum(map(len, buffers))),
         spy(codecs.Decoder, "__init__", seen.chunks, lambda chunk, reader: chunk.span),
         spy(scratch.Team, "spill", seen.spills, id),
     ):

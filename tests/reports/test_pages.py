@@ -165,13 +165,13 @@ def test_a_long_report_folds_and_fits_a_comment():
 def test_a_report_reads_no_more_than_the_plain_command(ptree, samples, monkeypatch, name):
     from ptreecli.storage.local.store import _LocalReader
 
-    read, counts = _LocalReader.read_into, []
+    read, counts = _LocalReader.scatter, []
 
-    def counting(reader, offset, buffer):
-        counts[-1].append(len(buffer))
-        read(reader, offset, buffer)
+    def counting(reader, offset, buffers):
+        counts[-1].append(sum(map(len, buffers)))
+        read(reader, offset, buffers)
 
-    monkeypatch.setattr(_LocalReader, "read_into", counting)
+    monkeypatch.setattr(_LocalReader, "scatter", counting)
     for options in ((), ("--report=html",), ("--report=markdown",)):
         counts.append([])
         ptree(*samples[name], *options, status=None)

@@ -27,7 +27,6 @@ from ptreecli.lazy.codecs import (
     Codec,
     blosc_padding,
     crc32c,
-    match_checksums,
     read_plain,
     read_run,
 )
@@ -170,8 +169,19 @@ class ChunkedArray(ArrayLeaf):
         source, offset, length = first.span
         if last.span != (source, offset + count * length, length):
             return False
-        sums = self.checksums[start * CHECKSUM_BYTES : (stop + 1) * CHECKSUM_BYTES]
-        return read_run(first, sums, scratch.reader(source), data)
+        first.check_length()
+        reader, size = scratch.reader(source), first.size
+        return all(
+            read_run(reader, offset + n * length, sums, data[n * size :][: many * size])
+            for n, many, sums in self._batches(start, stop + 1, scratch.kernel_block // size)
+        )
+
+    def _batches(self, start: int, stop: int, most: int) -> Iterator[tuple[int, int, bytes]]:
+        """A run of chunks, a few at a time: how many come before, how many, and their checksums."""
+        assert self.checksums is not None
+        for at in range(start, stop, most := max(most, 1)):
+            end = min(at + most, stop)
+            yield at - start, end - at, self.checksums[at * CHECKSUM_BYTES : end * CHECKSUM_BYTES]
 
     def scalar_bytes(self) -> bytes:
         with Scratch() as scratch:
@@ -244,7 +254,7 @@ class ChunkedArray(ArrayLeaf):
         held = tuple([(a // n, -(-b // n)) for (a, b), n in zip(region, self.tile, strict=True)])
         start, stop = windows.flat_range(held, grid)
         length, index = size + CHECKSUM_BYTES, tuple([a for a, _ in held])
-        first, most = self.chunk(index, scratch), len(scratch.buffer) // length
+        first, most = self.chunk(index, scratch), len(scratch.buffer) // size
         if not first or not most or stop - start != windows.volume(held):
             return False
         source, offset, _ = first.span
@@ -256,16 +266,10 @@ class ChunkedArray(ArrayLeaf):
         if len(offsets) < stop - start or not table.startswith(entries, place * INDEX_ENTRY_BYTES):
             return False
         reader = scratch.reader(source)
-        for at in range(start, stop, most):
-            end = min(at + most, stop)
-            reader.read_into(
-                offset + (at - start) * length, stored := scratch.buffer[: (end - at) * length]
-            )
-            if not match_checksums(
-                stored, size, self.checksums[at * CHECKSUM_BYTES : end * CHECKSUM_BYTES]
-            ):
-                return False
-        return True
+        return all(
+            read_run(reader, offset + n * length, sums, scratch.buffer[: many * size])
+            for n, many, sums in self._batches(start, stop, most)
+        )
 
     def absent_value(self) -> Array | None:
         return None if self.complete else self.fill_value()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ptreecli.errors import StorageError, changed, missing, os_failure, reporting, truncated
@@ -25,6 +25,7 @@ HIDDEN = (SUFFIX, "lost+found")
 """At a mount point these are no content: our work folder, and the file system's own."""
 
 _WRITE_BACK_EVERY = 2 * MiB
+_MOST_BUFFERS = 1024  # IOV_MAX
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
@@ -201,19 +202,31 @@ class _LocalReader:
         self.descriptor, self._name = descriptor, name
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        done = 0
-        while done < len(buffer):
+        self.scatter(offset, [buffer])
+
+    def scatter(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        end = offset + sum(map(len, buffers))
+        while offset < end:
             try:
-                count = os.preadv(self.descriptor, [buffer[done:]], offset + done)
+                count = os.preadv(self.descriptor, buffers[:_MOST_BUFFERS], offset)
             except OSError as error:
                 raise os_failure(error, "read", self._name) from error
             if not count:
-                size = os.fstat(self.descriptor).st_size
-                raise truncated(self._name, size, offset + len(buffer))
-            done += count
+                raise truncated(self._name, os.fstat(self.descriptor).st_size, end)
+            if (offset := offset + count) < end:
+                buffers = _after(count, buffers)
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+def _after(count: int, buffers: Sequence[memoryview]) -> list[memoryview]:
+    """What is left of the buffers once `count` bytes are filled."""
+    full = 0
+    while count >= len(buffers[full]):
+        count -= len(buffers[full])
+        full += 1
+    return [buffers[full][count:], *buffers[full + 1 :]]
 
 
 class _LocalSink:
