@@ -214,7 +214,8 @@ def test_inspect_names_the_scheme_and_the_true_shape(ptree):
 def test_scales_go_where_their_codes_go(ptree, models, tmp_path):
     pt.convert(models / "dense", source := tmp_path / "in", quantize="fp8")
     out, before, up = tmp_path / "out.safetensors", tensors(source), "model.layers.0.mlp.up_proj"
-    ptree("convert", source, out, "--drop=**.gate_proj.weight", f"--rename={up}.weight=up.kernel")
+    edits = "--drop=**.gate_proj.weight", f"--rename={up}.weight=up.kernel"
+    ptree("convert", source, out, *edits, "--allow=quantized")
     after = load_file(out)
     assert not [name for name in after if "gate_proj" in name or up in name]
     assert_equal(after["up.kernel_scale"], before[f"{up}.weight_scale"])
@@ -305,3 +306,12 @@ def test_a_type_that_transformers_cannot_load_quantised_is_refused(ptree, refuse
         transformers.AutoModel.from_pretrained(tmp_path / "forced")
     ptree("convert", source, out, "--to", "safetensors", "--cast", "bf16")
     assert transformers.AutoModel.from_pretrained(out).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["one.safetensors", "one.pt", "one.npz"])
+def test_codes_do_not_go_where_no_config_declares_them(ptree, refused, models, tmp_path, name):
+    ptree("convert", models / "dense", codes := tmp_path / "codes", "--quantize=int8")
+    refused("quantized", out := tmp_path / name, "convert", codes, out)
+    ptree("convert", codes, out, "--dequantize", "--cast=f32")
+    found = {str(path): torch.tensor(leaf.read()) for path, leaf in pt.open(out).leaves()}
+    assert error(found, tensors(models / "dense")) < ERRORS["int8"]

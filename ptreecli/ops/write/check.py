@@ -35,6 +35,8 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
     if has_config and not writer.holds_everything:
         _check_adapter(contents, original)
         _check_declared(contents, original)
+    if not has_config and contents.files and not contents.is_part:
+        _check_undeclared(contents)
     for each in _zeros(contents, original):
         refuse_finding(each._replace(code="damaged-input"))
     if writer.holds_everything:
@@ -61,6 +63,15 @@ def _check_declared(contents: Contents, original: Contents) -> None:
     if is_quantized and settings_of(original).sections and not settings_of(contents).sections:
         message = "would no longer say that the weights are quantised"
         refuse("quantized", message, file=CONFIG, hint=DEQUANTIZE)
+
+
+def _check_undeclared(contents: Contents) -> None:
+    """An output without files keeps only what its metadata declares."""
+    is_lost = layers_in(contents) and not settings_of(contents.replace(files={})).sections
+    if is_lost and settings_of(contents).sections:
+        message = "says how the weights are quantised, and this output has no room for it"
+        hint = "Add `dequantize=True`, or write zarr or a model folder, whose name has no suffix."
+        refuse("quantized", message, file=CONFIG, hint=hint)
 
 
 def _zeros(contents: Contents, original: Contents) -> Iterator[Finding]:
