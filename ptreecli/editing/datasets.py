@@ -88,6 +88,9 @@ def findings(contents: Contents) -> Iterator[Finding]:
         names = (leaf.facts.dimension_names or ())[: leaf.ndim - bool(leaf.facts.text)]
         for name, extent in zip(names, leaf.shape, strict=False):
             sizes.setdefault((path.parent, name), set()).add(extent)
+        if not leaf.element.in_numpy:
+            message = f"xarray cannot open a dataset that holds {leaf.element.name}"
+            yield Finding("error", "unloadable", message, hint="Use `cast` f32 or f16.")
     for (group, name), extents in sizes.items():
         if name is None:
             hint = "Leave that array out with `drop`, or write a format that has no labels."

@@ -145,3 +145,10 @@ def test_an_image_that_must_be_zarr_2_is_refused(ptree, refused, tmp_path, out):
     refused("unlike-labels", out, "convert", tmp_path / "in", out)
     ptree("convert", tmp_path / "in", out, "--subtree=0")
     assert np.array_equal(pt.load(out), normal((2, 2)))
+
+
+@pytest.mark.remedy("unloadable")
+def test_a_type_that_xarray_cannot_open_is_refused(gives, refused, stored, out):
+    source = stored(weather())
+    assert "bfloat16" in refused("unloadable", out, "convert", source, out, "--cast=bf16")
+    assert gives("convert", source, "--cast=f32").t2m.equals(weather().t2m.astype("f4"))
