@@ -53,6 +53,8 @@ def locked(ptree, tmp_path):
         ),
         ({"chat_template.jinja": "one\n2"}, ["line", "2", "two", "2"]),
         ({"generation_config.json": {"top_k": 1}}, ["key", "top_k", None, "1"]),
+        ({"tekken.json": {"vocab": ["a"]}}, ["file", "present", None, "true"]),
+        ({"modules.json": [{"path": ""}]}, ["key", "0.path", None, '""']),
     ],
 )
 def test_a_changed_file_counts(ptree, model, locked, changed, found):
@@ -74,10 +76,20 @@ def test_another_spelling_of_the_same_model_is_equal(model, locked):
         | {"model": {"merges": [["a", "b"]], "vocab": {"b": 1, "a": 0}}},
         "tokenizer_config.json": {"eos_token": "b"},
         "chat_template.jinja": "one\ntwo",
+        "vocab.json": {"a": 0, "b": 1},
     }
     first, second = model("a"), model("b", respelt)
     assert pt.diff(first, second).equal
     assert pt.validate(second, against=locked(first), strict=True).ok
+
+
+def test_a_lost_tokenizer_counts(model, locked):
+    first, second = model("a"), model("b")
+    for file in second.glob("tokenizer*"):
+        file.unlink()
+    assert not pt.diff(first, second).equal
+    lost = {each["file"] for each in pt.validate(second, against=locked(first)).findings}
+    assert f"{second}/tokenizer.json" in lost
 
 
 def test_a_lock_file_without_files_still_works(model, locked):

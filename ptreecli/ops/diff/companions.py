@@ -26,6 +26,7 @@ _OF_ITS_MAKING = re.compile(  # Keys that only record a version or a path.
     r"|local_files_only|transformers_weights"
 )
 _VOCABULARIES = re.compile(r"(\w+_)?vocab(-\w+)?\.json|added_tokens\.json")
+_OLDER_FORMS = re.compile(r"vocab\.|merges|added_tokens|special_tokens|normalizer|.*\.model")
 
 Entries = dict[tuple[str, str], Any]
 """What a file says, by the kind of entry ("key", "token", "line" or "file") and its name."""
@@ -63,15 +64,16 @@ def digests(contents: Contents) -> dict[str, str]:
 
 
 def comparable(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The files of the kinds that both sides have. A tokenizer may be stored in several ways, so
-    its files count where both have them; a template is never spare."""
-    kinds = {*map(kind_of, first)} & {*map(kind_of, second)}
-    return sorted(
-        key
-        for key in {*first, *second}
-        if kind_of(key) in kinds
-        if (key in first and key in second) or kind_of(key) != "tokenizer" or key.endswith(".jinja")
-    )
+    """If both sides have any: all but the older forms of a `tokenizer.json` that both have, since
+    transformers now saves a tokenizer without them."""
+    both = first.keys() & second.keys()
+
+    def is_spare(key: str) -> bool:
+        folder, name = posixpath.split(key)
+        return bool(_OLDER_FORMS.match(name)) and posixpath.join(folder, "tokenizer.json") in both
+
+    keys = {*first, *second} if first and second else ()
+    return sorted(key for key in keys if key in both or not is_spare(key))
 
 
 def file_changes(first: Contents, second: Contents) -> tuple[list[FileChange], list[str]]:
@@ -79,8 +81,13 @@ def file_changes(first: Contents, second: Contents) -> tuple[list[FileChange], l
     if not (model_files(first) and model_files(second)):
         return [], []
     one, other = described(first), described(second)
-    keys = comparable(one, other)
-    return [c for key in keys for c in _changes(key, one.get(key, {}), other.get(key, {}))], keys
+    keys, changes = comparable(one, other), list[FileChange]()
+    for key in keys:
+        sides = [side.get(key, {}) for side in (one, other)]
+        if not all(sides) and kind_of(key) != "config" and not key.endswith(".jinja"):
+            sides = [{("file", "present"): True} if side else {} for side in sides]
+        changes += _changes(key, *sides)
+    return changes, keys
 
 
 def attributes(contents: Contents) -> dict[str, dict[str, Any]]:
@@ -163,6 +170,8 @@ def _take_tokens(tokenizer: Any) -> Entries:
 
 
 def _keys(value: Any, path: str) -> Iterator[tuple[tuple[str, str], Any]]:
+    if isinstance(value, list) and not path:  # As in `modules.json`.
+        value = {str(n): each for n, each in enumerate(value)}
     if not isinstance(value, dict):
         yield ("key", path), value
         return
