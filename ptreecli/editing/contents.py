@@ -50,9 +50,12 @@ def joined(tree: Any, inputs: Sequence[Contents]) -> Contents:
     result = inputs[0].with_tree(tree)
     if len(inputs) == 1:
         return result
+    # What all leave out for one reason, as each step of a run does, is named once.
+    shared = set(inputs[0].left_out).intersection(*[each.left_out for each in inputs])
+    own = [named_in(each, lost) for each in inputs for lost in each.left_out if lost not in shared]
     result = result.replace(
         metadata={name: value for each in inputs for name, value in each.metadata.items()},
-        left_out=[named_in(each, lost) for each in inputs for lost in each.left_out],
+        left_out=[*sorted(shared), *own],
         sources=[source for each in inputs for source in each.sources],
     )
     for follower in _FOLLOWERS:

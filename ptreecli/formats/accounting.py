@@ -19,7 +19,7 @@ _FOREIGN = "no loader reads them; `carry` brings them along"
 _NO_FILE = "not a file, but an empty or closed folder, a link or a device"
 _LINKED = "a link to a file of another name or place; `carry` follows it"
 _BY_HASH = re.compile(r"[0-9a-f]{30,}")  # As the Hub's cache, DVC and git-annex name their files.
-_DOWNLOAD_NOTES = ".cache/huggingface/"  # Of `hf download`.
+_NOTES = (".cache/huggingface/", "trainer_state.slimmed.json")  # Of `hf download`, and `prune`.
 _HUB_BLOB = re.compile(r".*/blobs/(.*/)?[0-9a-f]{40,64}")
 
 
@@ -32,7 +32,7 @@ def account(checkpoint: Checkpoint, carry: Sequence[str] = ()) -> None:
     keys = sorted(folder.store.names(folder.key)) if folder.span() is None else []
     for key in keys:
         home, is_asked = checkpoint.home_of(key), any(is_carried(key, each) for each in carry)
-        is_known = key.startswith(_DOWNLOAD_NOTES) or named & {key, *folders_above(key)}
+        is_known = key.startswith(_NOTES) or named & {key, *folders_above(key)}
         if checkpoint.owns(key) and not home:
             used.append(key)
         elif is_litter(key) or (is_known and not is_asked):

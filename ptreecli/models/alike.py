@@ -11,8 +11,8 @@ from typing import Any
 
 from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.beside import is_training_state
-from ptreecli.formats.folder.config import CONFIG, Config, read_config
+from ptreecli.formats.folder.beside import is_training_state, kind_of
+from ptreecli.formats.folder.config import CONFIG, MODULES, Config, config_if_sound, read_config
 from ptreecli.formats.folder.layout import models_in
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.tokenizer import GENERATION_CONFIG
@@ -25,6 +25,7 @@ _INERT = re.compile(
     r"|pretraining_tp|name_or_path|problem_type|gradient_checkpointing|\.\d+$"
 )
 _OF_SAVING = re.compile(r"_.*|output_(attentions|hidden_states)|transformers_version|use_cache")
+_PLACE = re.compile(r"^(feature_extractor|image_processor)\.|\.(shortest_edge|height)$")
 _FAMILY = "general.architecture"
 _ROPE = re.compile(r"rope_(scaling|parameters)\.")
 
@@ -61,7 +62,8 @@ def without_repeats(inputs: Sequence[Contents]) -> list[Contents]:
 
 def _says_the_same(first: Contents, other: Contents, key: str) -> bool:
     name = key.rpartition("/")[2]
-    if name in (CONFIG, GENERATION_CONFIG) and key in first.files:
+    is_module = MODULES in first.files and re.match(r"[1-9]|modules|.*sentence_", key)
+    if name in (CONFIG, GENERATION_CONFIG) and key in first.files and not is_module:
         with suppress(DamageError, FormatError):
             ours, theirs = (read_config(each, key) or {} for each in (first, other))
             keys = [k for k in ours | theirs if not _OF_SAVING.fullmatch(k)]
@@ -70,7 +72,28 @@ def _says_the_same(first: Contents, other: Contents, key: str) -> bool:
                 is_named = any(k in ours and re.search("id2label|token_id", k) for k in changed)
                 return not (is_named or any(differences(ours, theirs)))
             return not changed
+    elif kind_of(key) == "processor" or (is_module and kind_of(key) == "config"):
+        # Their libraries spell out more defaults with each release, and rename classes.
+        ours, theirs = _settings(first, key), _settings(other, key)
+        stated = [k for k in theirs if k in ours or (theirs[k] and "prompts." in k)]
+        return bool(ours or is_module) and all(ours.get(k) == theirs[k] for k in stated)
     return False
+
+
+def _settings(contents: Contents, key: str) -> Config:
+    """Those of a processor, in any of its files, or of a module of sentence-transformers."""
+    if key == MODULES:
+        return {"paths": re.findall(rb'"path": *"([^"]*)"', contents.files[key].read())}
+    found: Config = {}
+    for each in [
+        x for x in contents.files if x == key or kind_of(x) == kind_of(key) == "processor"
+    ]:
+        for path, value in flattened(config_if_sound(contents, each) or {}).items():
+            if mode := re.fullmatch(r"pooling_mode_(\w+)_tokens?", path):
+                found |= {"pooling_mode": mode[1]} if value else {}
+            elif not re.search("_type$|_class$|version", path):
+                found[_PLACE.sub("", path)] = value
+    return found
 
 
 def _check_gguf_keys(inputs: Sequence[Contents], chosen: Container[str]) -> None:
@@ -121,16 +144,6 @@ def differences(first: Config, second: Config) -> Iterator[tuple[str, Any, Any]]
         is_idle = ("window" in key and not is_sliding) or ("max_position" in key and not is_scaled)
         if pair[0] != pair[1] and is_stated and is_read and not (is_idle or _INERT.search(path)):
             yield spelled[path], *pair
-    labels = first.get("id2label"), second.get("id2label")
-    if isinstance(labels[0], dict) and isinstance(labels[1], dict):
-        numbers = {str(label).lower(): n for n, label in labels[0].items()}
-        # The same label in another row of the head.
-        if any(
-            numbers.get(str(x).lower(), n) != n
-            for n, x in labels[1].items()
-            if x != labels[0].get(n)
-        ):
-            yield "id2label", *labels
 
 
 def _is_derived(key: str) -> bool:

@@ -8,7 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.arithmetic.models import SIZES, gpt2, llama, loaded, saved
+from tests.arithmetic.models import SIZES, TOKENS, gpt2, llama, loaded, saved
+from tests.models.samples import filled
 
 
 def bert(**options):
@@ -74,11 +75,62 @@ def test_a_config_that_says_something_else_is_named_as_left_out(ptree, tmp_path)
     ]
 
 
-def test_heads_with_their_labels_in_another_order_are_refused(refused, tmp_path):
+@pytest.mark.parametrize("chosen", [None, "a", "b"])
+def test_a_classifiers_rows_are_matched_by_label(ptree, tmp_path, chosen):
+    a = bert(id2label=dict(enumerate("xyz"))).eval()
+    a.classifier.bias.data = torch.tensor([1.0, 2, 4])
+    b = copy.deepcopy(a)
+    b.config.id2label = dict(enumerate("zxy"))
+    for weight in b.classifier.parameters():
+        weight.data = weight.data[[2, 0, 1]]
+    options = ["--config-from", tmp_path / chosen] if chosen else []
+    folders = saved(tmp_path / "a", a), saved(tmp_path / "b", b)
+    ptree("merge", *folders, "--average", "-o", tmp_path / "out", *options)
+    merged, wanted = loaded(type(a), tmp_path / "out"), b if chosen == "b" else a
+    assert merged.config.id2label == wanted.config.id2label
+    torch.testing.assert_close(merged(TOKENS).logits, wanted(TOKENS).logits)
+
+
+def test_heads_whose_labels_overlap_in_other_rows_are_refused(ptree, refused, tmp_path):
     a = saved(tmp_path / "a", bert(id2label={0: "bad", 1: "good"}))
-    b = saved(tmp_path / "b", bert(id2label={0: "good", 1: "bad"}))
-    out = tmp_path / "out"
-    assert "id2label" in refused("stale-config", out, "merge", a, b, "--average", "-o", out)
+    b = saved(tmp_path / "b", bert(id2label={0: "good", 1: "better"}))
+    command = "merge", a, b, "--average", "-o", (out := tmp_path / "out")
+    assert "--select" in refused("stale-config", out, *command, "--config-from", a)
+    ptree(*command, "--select", "bert")
+    assert {name[:5] for name in load_file(out / "model.safetensors")} == {"bert."}
+
+
+POOLING, MODULES = "1_Pooling/config.json", [{"path": ""}, {"path": "1_Pooling"}]
+OLD_FILES = {
+    "modules.json": [each | {"type": "models.Old"} for each in MODULES],
+    POOLING: {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True},
+    "config_sentence_transformers.json": {"__version__": {"pytorch": "1"}},
+    "preprocessor_config.json": {"size": 224, "feature_extractor_type": "Old"},
+}
+NEW_FILES = {
+    "modules.json": [each | {"type": "modules.New"} for each in MODULES],
+    POOLING: {"pooling_mode": "mean", "include_prompt": True},
+    "config_sentence_transformers.json": {"prompts": {"query": ""}},
+    "processor_config.json": {"image_processor": {"size": {"height": 224}, "do_rescale": True}},
+}
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {},
+        {POOLING: {"pooling_mode": "cls"}},
+        {"config_sentence_transformers.json": {"prompts": {"query": "query: "}}},
+        {"processor_config.json": {"image_processor": {"size": {"height": 384}}}},
+    ],
+)
+def test_a_file_that_was_saved_anew_is_named_only_if_it_differs(ptree, tmp_path, changed):
+    a = filled(saved(tmp_path / "a", bert()), OLD_FILES | {"training_args.bin": "a"})
+    b = filled(saved(tmp_path / "b", bert()), NEW_FILES | changed | {"training_args.bin": "b"})
+    (b / "trainer_state.slimmed.json").write_text("{}")
+    lost = ptree("merge", a, b, "--average", "-o", tmp_path / "out", "--json").json["left_out"]
+    wanted = [f"{b}/{name.partition('/')[0]}" for name in changed]
+    assert [each["name"] for each in lost] == ["training_args.bin", *wanted]
 
 
 def test_edited_weights_get_no_trainer_state_and_no_word_of_download_notes(ptree, tmp_path):

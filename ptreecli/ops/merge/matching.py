@@ -10,6 +10,7 @@ from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, model_files
 from ptreecli.formats.folder.names import weights_among
+from ptreecli.models.labels import by_label
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.spelling import spelled_alike
 from ptreecli.models.tied import with_heads
@@ -28,11 +29,9 @@ def for_arithmetic(
 ) -> list[Contents]:
     check_unmerged(inputs)
     _check_gguf_tokens(inputs)
-    source = None
-    if config_from is not None and differ(inputs):
-        source = open_supplier(locate(config_from)).contents
-        source = source if Tokenizer(source) else None
-    inputs = with_heads(spelled_alike(inputs))
+    source = None if config_from is None else open_supplier(locate(config_from)).contents
+    inputs = with_heads(by_label(spelled_alike(inputs), source))
+    source = source if source and differ(inputs) and Tokenizer(source) else None
     return by_token(inputs, has_base=method.has_base, weights=method.weights, source=source)
 
 

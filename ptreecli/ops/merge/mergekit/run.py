@@ -15,6 +15,7 @@ from ptreecli.lazy.leaf import cast
 from ptreecli.models.alike import check_alike, without_repeats
 from ptreecli.models.architectures import architecture
 from ptreecli.models.consistency import HEAD
+from ptreecli.models.labels import by_label
 from ptreecli.models.refit import refit
 from ptreecli.models.spelling import is_ignored, spelled_alike
 from ptreecli.models.tied import with_heads
@@ -62,7 +63,7 @@ def run_recipe(
         if model.adapter:
             contents = fold_adapters(contents, [(inputs[model.adapter], 1.0)]).contents
         given.append(_cast(_flat(contents), recipe.dtype))
-    opened = dict(zip(models, with_heads(spelled_alike(given)), strict=True))
+    opened = dict(zip(models, with_heads(by_label(spelled_alike(given))), strict=True))
     given = tokens.with_one_vocabulary(recipe.tokens, merged, opened, has_base=bool(recipe.base))
     check_unmerged(given)
     settings, kinds = (
