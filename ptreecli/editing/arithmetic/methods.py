@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.bits import bytes_of
 from ptreecli.arrays.deferred import np
 from ptreecli.editing.arithmetic import formulas, scaling
-from ptreecli.editing.arithmetic.roles import is_counter, is_random_key, lora_factors
+from ptreecli.editing.arithmetic.roles import is_counter, is_random_key, is_statistic, lora_factors
 from ptreecli.editing.quantized import check_plain, is_matrix
 from ptreecli.errors import UsageError
 from ptreecli.lazy.derived import StatisticArray
@@ -145,7 +145,12 @@ def combine(
         leaves = columns[path]
         if all(map(_is_weight, leaves)) and not is_counter(path, leaves[0]):
             computed.append(path)
-            return merged_array(method_at(path) if method_at else method, path, leaves)
+            own = method_at(path) if method_at else method
+            if own.name in ("task", *_RANDOM) and is_statistic(path):
+                # Beyond the inputs' values a variance may be negative, and its root is NaN.
+                shares = [max(weight, 0) for weight in own.weights]
+                own = Method("average", [max(1 - sum(shares), 0), *shares])
+            return merged_array(own, path, leaves)
         _check_equal(path, leaves)
         copied.append(path)
         return leaves[0 if has_base else -1]

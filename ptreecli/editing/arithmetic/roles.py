@@ -18,6 +18,9 @@ from ptreecli.tree.values import dtype_name, has_dtype
 
 _COUNTER = re.compile(r"(.*[._])?(step|count|counter|epoch|iter|iteration|updates|averaged)s?")
 _SETTINGS = {"hyperparams", "param_groups"}  # Of optax's optimisers, and of PyTorch's.
+_STATISTIC = re.compile(
+    r"(^|\.)((running|moving)_)?(mean|var|variance)(\.value)?$|opt.*\.nu(\.|$)|\.exp_avg_sq$"
+)
 _RANDOM = re.compile(r"rng|key|seed")
 _LORA = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)", re.IGNORECASE)
 
@@ -25,6 +28,11 @@ _LORA = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)", re.IGNORECASE)
 def is_counter(path: Path, array: Any) -> bool:
     """PyTorch's optimisers count their steps in floats."""
     return math.prod(array.shape) == 1 and _COUNTER.fullmatch(str(path).lower()) is not None
+
+
+def is_statistic(path: Path) -> bool:
+    """Those of a batch norm, and Adam's mean squares. They were measured, and not trained."""
+    return _STATISTIC.search(str(path)) is not None
 
 
 def _is_setting(path: Path, array: Any) -> bool:
