@@ -14,7 +14,7 @@ from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import stacks
 
 NEVER_READ = re.compile(
-    r"(rotary_emb\.inv_freq|position_ids|masked_bias|\.att\w*n\.bias"
+    r"(rotary_emb\.inv_freq|position_ids|masked_bias|num_batches_tracked|\.att\w*n\.bias"
     r"|\.EncDecAttention\.relative_attention_bias\.weight)$"
 )
 

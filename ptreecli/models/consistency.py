@@ -19,7 +19,8 @@ _EMBEDDING = re.compile(
     r"\.(weight|embedding)"
 )
 _LATER_EXPERT = re.compile(r"experts\.(?:expert_)?[1-9]")
-_SPELLED_OTHERWISE = re.compile("parametrizations|num_batches_tracked")
+# A detector's backbone may be timm's.
+_SPELLED_OTHERWISE = re.compile(r"parametrizations|num_batches_tracked|^backbone\.model\.")
 
 
 def embeddings(arrays: Named) -> dict[str, ArrayLeaf]:

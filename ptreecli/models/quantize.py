@@ -71,7 +71,7 @@ _FUSED = re.compile(  # Servers load each of these sets, within one module, as o
     r"\.(?:([qkv]_proj|w[qkv]|query|key|value)|(gate_proj|up_proj|w1|w3)"
     r"|(w?q_a(?:_proj)?|w?kv_a(?:_proj)?_with_mqa))\.weight$"
 )
-_ROUTER = re.compile(r"(\.|expert_)(gate|router)\.weight$")
+_ROUTER_OR_HEAD = re.compile(r"(\.|expert_)(gate|router)\.weight$|^(classifier|bbox_|class_embed)")
 # transformers splits some `.weight` of these as it loads, and fails at that in a quantised folder.
 _SPLIT = re.compile(
     r"dinov2|ernie4_5_vl|hrm_text|molmo[23]|(qianfan|unlimited)_ocr|sapiens2|tipsv2|nemo_speech"
@@ -91,7 +91,8 @@ def quantized(contents: Contents, name: str) -> Contents:
         raise UsageError(f"`quantize` {name} {what}", hint=f"Use one of {', '.join(PRESETS)}.")
     (config, arrays), preset = _plain_model(contents), PRESETS[name]
     if not (model := architecture(config)):
-        message = f"cannot tell the linear layers of the model type {config.get('model_type')!r}"
+        kind = config.get("model_type") or config.get("architecture")  # The second is timm's.
+        message = f"cannot tell the linear layers of the model type {kind!r}"
         raise UsageError(message, hint="Name a quantised release of it with `quantize_like`.")
     if not (chosen := _linear(model, arrays, preset.scheme)):
         message = f"the model has no linear layer that {name} can hold"
@@ -194,7 +195,7 @@ def _linear(model: Architecture, arrays: Named, scheme: Scaled) -> list[str]:
         ):
             continue
         is_expert = tensor.expert is not None
-        is_special = tensor.role or tensor.stays_float32[1:] or _ROUTER.search(name)
+        is_special = tensor.role or tensor.stays_float32[1:] or _ROUTER_OR_HEAD.search(name)
         is_rearranged = more or tensor.holds or tensor.transposed or tensor.is_opaque
         sets[tensor.loaded.rpartition(".")[0] if is_expert else _fused(name)][name] = (
             not (is_special or is_rearranged or (tensor.part and not is_expert))

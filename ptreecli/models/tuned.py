@@ -59,6 +59,9 @@ def fold(contents: Contents, given: Sequence[tuple[Checkpoint, float]]) -> Folde
     folded, replaced, theirs = list[Path](), list[Path](), [each.contents for each, _ in given]
     for folder, own in adapters.items():
         model = models[folder] if len(adapters) == 1 else Parameters(contents, folder)
+        if contents.named.keys() < contents.unedited.named.keys():
+            whole = Parameters(contents.unedited, folder)
+            own = [_without_dropped(each, model, whole) for each in own]
         if new := _trained_class(model, own, theirs):
             contents = _as_class(contents, model, new)
             model = Parameters(contents, folder)
@@ -135,6 +138,15 @@ def _adopted(model: Parameters, adapter: Adapter) -> Adapter:
     old, new = ways.popitem()[1] if len(ways) == 1 else ("", "")
     moved = {name: new + name.removeprefix(old) for name in adapter.names}
     return adapter.renamed(lambda name: moved[name] if model.tensors(moved[name]) else name)
+
+
+def _without_dropped(adapter: Adapter, model: Parameters, whole: Parameters) -> Adapter:
+    """What the user has left out of the base is left out of the adapter too."""
+    gone = {name for name in adapter.names if whole.tensors(name) and not model.tensors(name)}
+    return adapter._replace(
+        low_rank={name: x for name, x in adapter.low_rank.items() if name not in gone},
+        whole={name: x for name, x in adapter.whole.items() if name not in gone or x.is_copy},
+    )
 
 
 def _tokens_needed(contents: Contents, theirs: Sequence[Contents]) -> int:

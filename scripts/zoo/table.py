@@ -84,8 +84,8 @@ def _defaults(config, above=""):
 
 
 def _is_main(model_type):
-    """Of other types, such as detectors and codecs, only the tensors are observed."""
-    is_part = re.search("text(_model)?$|clip_vision|siglip_vision", model_type)
+    """Of other types, such as codecs, only the tensors are observed."""
+    is_part = re.search("text(_model)?$|clip_vision|siglip_vision|^detr$", model_type)
     return bool(is_part) or any(model_type in tiny.TASKS[task] for task in tiny.MAIN_TASKS)
 
 

@@ -277,6 +277,9 @@ def default_config(model_type):
 def candidates(model_type, sizes):
     """Configs to try, as dicts, from the smallest to the default."""
     default = default_config(model_type)
+    if (backbone := default.get("backbone_config") or {}).get("model_type") == "timm_backbone":
+        own = transformers.ResNetConfig(out_indices=backbone["out_indices"])  # It needs no timm.
+        default["backbone_config"] = own.to_dict()
     for narrow, fill in ((True, False), (True, True), (False, False)):
         small = _shrunk(default, sizes, narrow, fill)
         yield small

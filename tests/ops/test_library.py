@@ -81,7 +81,7 @@ def test_another_template_names_the_path_and_both_sides(tmp_path, format, layers
 def test_a_cast_spares_what_the_walk_fixed(ptree, tmp_path):
     source = saved(tmp_path / "in", {"layers": [dense(), quantised()]}, walk=model)
     result = ptree("convert", source, tmp_path / "out", "--cast", "f16")
-    assert "spared 2" in result.err and "layers.1.scales" in result.err
+    assert "spared 1 fixed array: layers.1.scales" in result.err
     like = {"layers": [dense(dtype=np.float16), quantised()]}
     first, second = pt.load(tmp_path / "out", like=like, walk=model)["layers"]
     assert_same([first.w, second.scales], [like["layers"][0].w, like["layers"][1].scales])
