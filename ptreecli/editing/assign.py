@@ -83,6 +83,8 @@ class Set(Edit):
         is_scalar = is_python_scalar(old) or (has_dtype(old) and not shape_of(old))
         if is_reports_only(node) or not (is_scalar or _is_vacant(old)):
             hint = "To put a scalar in its place, drop it first."
+            if isinstance(old, dict) and [*old] == ["value"]:  # As flax stores its variables.
+                hint = "Add .value to the path."
             raise UsageError(f"holds {describe(node)}, which is not a scalar", hint=hint)
         return noted(reports_of(node) if is_scalar else (), self.value.replacing(old))
 

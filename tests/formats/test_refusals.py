@@ -73,3 +73,9 @@ def test_an_empty_npz(tmp_path):
 def test_a_folder_with_one_pytorch_file_points_to_it(ptree, tmp_path):
     shutil.copy(TORCH / "state.pt", tmp_path / "best.pt")
     assert f"Did you mean {tmp_path / 'best.pt'}?" in ptree("inspect", tmp_path, status=2).err
+
+
+def test_lightnings_root_points_to_its_checkpoints(ptree, tmp_path):
+    (run := tmp_path / "lightning_logs/version_0/checkpoints").mkdir(parents=True)
+    pt.save(run / "epoch=0-step=4.ckpt", {"w": np.ones(2)}, format="torch")
+    ptree("log", tmp_path, status=2, saying=f"Did you mean {run}?")

@@ -194,3 +194,11 @@ def test_the_template_is_never_replaced(ptree, tmp_path):
         status=2,
         saying="the output is the input",
     )
+
+
+def test_set_points_to_the_value_of_a_flax_variable(ptree, tmp_path):
+    pt.save(tmp_path / "in", {"step": {"value": np.int32(7)}})
+    command = "convert", tmp_path / "in", tmp_path / "out"
+    ptree(*command, "--set=step=0", status=2, saying="Add .value")
+    ptree(*command, "--set=step.value=0")
+    assert pt.load(tmp_path / "out") == {"step": {"value": 0}}

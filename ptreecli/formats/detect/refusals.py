@@ -77,10 +77,13 @@ def _foreign_format(probe: Probe) -> str | None:
 
 
 def _checkpoints_inside(probe: Probe) -> list[str]:
-    """Also looks into `snapshots`, for the root of a model in the Hub's cache."""
-    folder = probe.location / "snapshots" if "snapshots" in probe.folders else probe.location
+    """Also looks further down, where the Hub's cache and Lightning keep them."""
+    folder = probe.location
+    for name in probe.folders & {"snapshots", "lightning_logs"}:
+        folder = probe.location / name
     found = []
     for name in sorted(folder.entries() or ())[:32]:
+        name += "/checkpoints" * (folder.name == "lightning_logs")
         try:
             inner = Probe.of(folder / name)
             if inner and (recognise(inner, certain=True) or find_run(inner)):
