@@ -183,3 +183,13 @@ def reporting(action: str, file: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise os_failure(error, action, file) from error
+
+
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    """Errors raised inside that name no file get this one, or the option or step that it spells."""
+    try:
+        yield
+    except PtreeError as error:
+        error.file = error.file or (None if file is None else str(file))
+        raise

@@ -6,6 +6,7 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType
 
 _UNSIGNED = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}
+_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000}
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -17,6 +18,16 @@ def bytes_of(array: Array) -> memoryview:
 def bits_of(array: Array) -> Array:
     """A view in which elements are equal exactly when their bits are."""
     return array.view(_UNSIGNED[array.itemsize])
+
+
+def is_finite(block: Array) -> bool:
+    """As integers, NaNs and infinities are the largest of either sign. That is several times as
+    quick to find as numpy's own test is, which converts the narrow types first."""
+    if not block.size or (infinity := _INFINITY.get(block.dtype.type.__name__)) is None:
+        with np.errstate(invalid="ignore"):
+            return bool(np.isfinite(block).all())
+    bits, sign = bits_of(block), 1 << 8 * block.itemsize - 1
+    return bool(bits.view(f"i{block.itemsize}").max() < infinity and bits.max() < sign | infinity)
 
 
 def normalise(array: Array, element: ElementType, *, big_endian: bool = False) -> None:

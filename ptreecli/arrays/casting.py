@@ -18,11 +18,10 @@ from ptreecli.errors import UsageError
 _BLOCK_ELEMENTS = 1 << 18
 
 
-def check_cast(source: ElementType, target: ElementType, *, path: Any = None) -> None:
+def check_cast(source: ElementType, target: ElementType) -> None:
     if source.kind == "complex" and target.kind != "complex":
         raise UsageError(
             f"casting {source} to {target} would drop the imaginary part",
-            path=path,
             hint="Leave this leaf out of the cast.",
         )
 

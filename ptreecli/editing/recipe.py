@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ptreecli.editing.edit import Edit, no_inverse
 from ptreecli.editing.tracing import named_leaves
-from ptreecli.errors import PtreeError
+from ptreecli.errors import PtreeError, naming
 from ptreecli.tree.nodes import describe
 from ptreecli.tree.paths import Path
 from ptreecli.tree.patterns import NoMatchError, Pattern
@@ -34,16 +33,6 @@ class Applied(NamedTuple):
     tree: Any
     spared: list[Path]
     one_way: list[tuple[str, Path]]  # Steps that a reversal would not undo, and a leaf to show it.
-
-
-@contextmanager
-def naming(label: str) -> Iterator[None]:
-    """Errors raised inside say which step they come from."""
-    try:
-        yield
-    except PtreeError as error:
-        error.file = error.file or label
-        raise
 
 
 def forwards(steps: Sequence[RecipeStep]) -> list[RecipeStep]:

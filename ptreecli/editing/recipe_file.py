@@ -14,10 +14,10 @@ from ptreecli.editing.casting import Cast
 from ptreecli.editing.edit import Edit
 from ptreecli.editing.joining import Concat, Split, Stack, Unstack
 from ptreecli.editing.naming import Drop, Rename, Select
-from ptreecli.editing.recipe import RecipeStep, backwards, forwards, naming
+from ptreecli.editing.recipe import RecipeStep, backwards, forwards
 from ptreecli.editing.resizing import Pad, PickLayers, Slice
 from ptreecli.editing.shaping import Reshape, Transpose
-from ptreecli.errors import UsageError, reporting
+from ptreecli.errors import UsageError, naming, reporting
 from ptreecli.tree.patterns import Pattern
 from ptreecli.units import MiB
 

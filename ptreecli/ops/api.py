@@ -19,7 +19,8 @@ from ptreecli.errors import UsageError
 from ptreecli.findings import verdicts_to_json
 from ptreecli.ops.convert import convert as converting
 from ptreecli.ops.convert.editing import Edits
-from ptreecli.ops.diff import request as diffing
+from ptreecli.ops.diff import diff as diffing
+from ptreecli.ops.diff.report import to_json
 from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.validate import validate as validating
@@ -145,7 +146,7 @@ def diff(
     checks = diffing.Comparing(structure, atol, rtol, _texts(subtree or ()), dequantize)
     selection = Selection(step, None, _texts(select), _texts(drop))
     executor = Resources(parse_size(max_memory), jobs, client).executor(sources)
-    return Result(**diffing.to_json(diffing.compare(sources, checks, selection, executor)))
+    return Result(**to_json(diffing.diff(sources, checks, selection, executor)))
 
 
 def validate(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ptreecli.editing.contents import subtree, with_ties
 from ptreecli.editing.datasets import with_coordinates
 from ptreecli.engine.sources import warn_of
-from ptreecli.errors import UsageError
+from ptreecli.errors import UsageError, naming
 from ptreecli.findings import Finding
 from ptreecli.formats.accounting import account, is_carried
 from ptreecli.formats.checkpoint import Checkpoint
@@ -124,12 +124,9 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
     for checkpoint in checkpoints:
         checkpoint.stored_bytes = None
         checkpoint.update(original=checkpoint.contents.unedited)
-        try:
-            if selection.subtree:
+        if selection.subtree:
+            with naming(checkpoint.location):
                 checkpoint.contents = subtree(checkpoint.contents, selection.subtree)
-        except UsageError as error:
-            error.file = str(checkpoint.location)
-            raise
     for edit, texts in ((surgery.select, selection.select), (surgery.drop, selection.drop)):
         matching: list[list[Pattern]] = [[] for _ in checkpoints]
         for text in texts:
@@ -147,10 +144,8 @@ def narrow(checkpoints: Sequence[Checkpoint], selection: Selection) -> None:
         for checkpoint, matched in zip(checkpoints, matching, strict=True):
             if texts:
                 tree = across_dots(partial(edit, patterns=matched), checkpoint.tree)
-                whole, checkpoint.contents = (
-                    checkpoint.contents,
-                    with_ties(checkpoint.contents, tree),
-                )
+                whole = checkpoint.contents
+                checkpoint.contents = with_ties(whole, tree)
                 if edit is surgery.select:
                     checkpoint.contents = with_coordinates(checkpoint.contents, whole)
                     checkpoint.update(is_part=True)

@@ -290,10 +290,8 @@ class _Search:
         bits, group = (own.get(key) or self.settings.get(key) for key in ("bits", "group_size"))
         if not (bits and group):
             raise _UnknownError("MLX's codes without its config, which has their width")
-        shape, scale = (
-            (*self.shape[:-1], self.shape[-1] * 32 // bits),
-            self._part("scale", "scales"),
-        )
+        shape = (*self.shape[:-1], self.shape[-1] * 32 // bits)
+        scale = self._part("scale", "scales")
         grid = (*shape[:-1], shape[-1] // group)
         self._expect(scale.shape == grid and grid[-1] * group * bits == self.shape[-1] * 32)
         if mode == "affine":

@@ -31,11 +31,11 @@ from ptreecli.cache.location import (
 )
 from ptreecli.cache.tapes.assembly import assemble
 from ptreecli.cache.tapes.program import COMPLEMENT, Program
-from ptreecli.cache.tapes.reader import blaming_file, read_tape
+from ptreecli.cache.tapes.reader import read_tape
 from ptreecli.cache.tapes.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tapes.tape import Tape, build
 from ptreecli.cache.tapes.writer import write_tape
-from ptreecli.errors import StorageError, UsageError, reporting, warn
+from ptreecli.errors import StorageError, UsageError, naming, reporting, warn
 from ptreecli.refusals import refuse
 from ptreecli.storage.local.atomic_file import atomic_file
 
@@ -185,7 +185,7 @@ def _look_up(topology: Topology, path: str) -> Program | TapeError | None:
         file = read_tape(path)
         if file.header.revision != 3:  # phasic reads no other
             return None
-        with blaming_file(path):
+        with naming(path):
             check_answers(file.program, topology)
     except TapeError as error:
         return error if error.code == WRONG_ANSWERS or error.reason == "other-version" else None

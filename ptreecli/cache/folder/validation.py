@@ -23,10 +23,10 @@ from ptreecli.cache.location import (
 )
 from ptreecli.cache.tapes.conventions import oddities
 from ptreecli.cache.tapes.header import key_prefix
-from ptreecli.cache.tapes.reader import TapeFile, blaming_file, read_tape
+from ptreecli.cache.tapes.reader import TapeFile, read_tape
 from ptreecli.cache.tapes.residual import WRONG_ANSWERS, check_answers
 from ptreecli.cache.tapes.tape import UNORDERED_TABLE, check_key
-from ptreecli.errors import FormatError, NotFoundError, StorageError, warn
+from ptreecli.errors import FormatError, NotFoundError, StorageError, naming, warn
 from ptreecli.findings import Finding, Verdict
 
 STRUCTURE_ONLY = "structural check only"
@@ -83,7 +83,7 @@ def validate_entries(paths: Sequence[str], root: str, given: Graph | None = None
 def _judge(path: str, graphs: _Graphs) -> Verdict:
     try:
         file = read_tape(path, frugal=True)
-        with blaming_file(path):
+        with naming(path):
             known = graphs.for_tape(file)
     except TapeError as error:
         if error.reason == "absent":

@@ -100,10 +100,8 @@ class Graph:
 
     def __repr__(self) -> str:
         vertices = plural(self.n_vertices, "vertex", "vertices")
-        edges, parameters = (
-            plural(self._topology.edges, "edge"),
-            plural(self.param_length, "parameter"),
-        )
+        edges = plural(self._topology.edges, "edge")
+        parameters = plural(self.param_length, "parameter")
         return f"<Graph of {vertices}, {edges}, {parameters}{', discrete' * self.is_discrete}>"
 
     @property

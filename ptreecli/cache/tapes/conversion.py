@@ -8,11 +8,11 @@ from ptreecli.cache.graphs.graph import Graph
 from ptreecli.cache.location import tape_name
 from ptreecli.cache.tapes.checks import other_graph
 from ptreecli.cache.tapes.header import key_prefix
-from ptreecli.cache.tapes.reader import blaming_file, read_tape
+from ptreecli.cache.tapes.reader import read_tape
 from ptreecli.cache.tapes.residual import check_answers, without_anchors
 from ptreecli.cache.tapes.tape import check_key
 from ptreecli.cache.tapes.writer import with_anchors, write_tape
-from ptreecli.errors import UsageError
+from ptreecli.errors import UsageError, naming
 
 
 def convert(
@@ -25,7 +25,7 @@ def convert(
     """Returns the revision written and the number of commands. With `graph`, checks the answers."""
     file = read_tape(source, frugal=True)
     program, prefix = file.program, file.key_prefix
-    with blaming_file(source):
+    with naming(source):
         is_table_known = False
         if graph:
             check_key(file, graph)

@@ -7,7 +7,6 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -29,7 +28,7 @@ from ptreecli.cache.tapes.program import (
     new_inputs,
     number_by_first_use,
 )
-from ptreecli.errors import FormatError, PtreeError, StorageError, os_failure
+from ptreecli.errors import FormatError, StorageError, naming, os_failure
 from ptreecli.units import MiB
 
 MOST_COMMANDS = 2**31
@@ -55,16 +54,6 @@ class TapeFile(NamedTuple):
         return self.header.key_prefix or key_prefix(name.key if name else None)
 
 
-@contextmanager
-def blaming_file(path: str | None) -> Iterator[None]:
-    """Names `path` in errors that name no file."""
-    try:
-        yield
-    except PtreeError as error:
-        error.file = error.file or path
-        raise
-
-
 def read_tape(path: FilePath, *, frugal: bool = False) -> TapeFile:
     """Map and check a tape. With `frugal`, its pages leave the memory as soon as they are read.
 
@@ -73,7 +62,7 @@ def read_tape(path: FilePath, *, frugal: bool = False) -> TapeFile:
     path = os.fspath(path)
     try:
         with (
-            blaming_file(path),
+            naming(path),
             open(path, "rb", buffering=0, opener=_open_without_waiting) as file,
         ):
             status = os.fstat(file.fileno())

@@ -17,11 +17,11 @@ from ptreecli.cache.tapes.assembly import assemble
 from ptreecli.cache.tapes.checks import edges_read, other_graph
 from ptreecli.cache.tapes.header import key_prefix
 from ptreecli.cache.tapes.program import Program
-from ptreecli.cache.tapes.reader import TapeFile, blaming_file, read_tape
+from ptreecli.cache.tapes.reader import TapeFile, read_tape
 from ptreecli.cache.tapes.residual import check_answers
 from ptreecli.cache.tapes.steps import Code, Steps, condensed, run
 from ptreecli.cache.tapes.writer import with_anchors, write_tape
-from ptreecli.errors import UsageError, warn
+from ptreecli.errors import UsageError, naming, warn
 from ptreecli.units import plural
 
 UNORDERED_TABLE = (
@@ -134,7 +134,7 @@ class Tape:
 def build(graph: GraphSource) -> Tape:
     """A new tape for `graph`, in memory."""
     graph = read_graph(graph)
-    with blaming_file(graph._source):
+    with naming(graph._source):
         return Tape(graph, assemble(graph._topology))
 
 
@@ -152,7 +152,7 @@ def load(path: FilePath, graph: GraphSource, *, external: ArrayLike | None = Non
     Raises `TapeError`, whose `reason` is "absent", "damaged", "other-version" or "other-graph".
     """
     graph, file = read_graph(graph), read_tape(path)
-    with blaming_file(file.path):
+    with naming(file.path):
         check_key(file, graph)
         if not check_answers(file.program, graph._topology):
             warn(f"{file.path}: {UNORDERED_TABLE}")

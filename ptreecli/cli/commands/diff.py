@@ -10,7 +10,9 @@ from ptreecli.cli.options.reading import pattern_options, step_option
 from ptreecli.cli.options.running import cluster_options
 from ptreecli.cli.render.diff import print_comparison
 from ptreecli.cli.report import report_option, reporter
-from ptreecli.ops.diff.request import Comparing, compare, to_json
+from ptreecli.ops.diff import diff as operation
+from ptreecli.ops.diff.diff import Comparing
+from ptreecli.ops.diff.report import to_json
 from ptreecli.ops.open import Selection
 from ptreecli.ops.resources import Resources
 
@@ -61,7 +63,7 @@ def diff(
     """
 
     show = reporter(report, as_json)
-    comparison = compare(sources, checks, selection, resources.executor(sources))
+    comparison = operation.diff(sources, checks, selection, resources.executor(sources))
     if show:
         show(" → ".join(sources), to_json(comparison))
     else:

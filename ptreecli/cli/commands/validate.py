@@ -8,7 +8,7 @@ from ptreecli.cli.options.command import Command
 from ptreecli.cli.options.common import LOCATION, gathered, output_options, verdict_options
 from ptreecli.cli.options.reading import reading_options
 from ptreecli.cli.options.running import cluster_options
-from ptreecli.cli.render.verdicts import check_outputs, finish
+from ptreecli.cli.render.verdicts import finish
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.validate import validate as validation
 from ptreecli.ops.validate.validate import Checks
@@ -49,6 +49,5 @@ def validate(
       ptree validate exports/*.safetensors --strict --report github
     """
 
-    check_outputs(report=report, as_json=as_json)
     verdicts = validation.validate(sources, checks, resources.executor(sources))
     finish(verdicts, strict=strict, report=report, as_json=as_json)

@@ -1,9 +1,10 @@
-"""What every command adds to click's: help in sections, and a check for repeated options."""
+"""What every command adds to click's: help in sections, and checks for options that clash."""
 
 from __future__ import annotations
 
 import copy
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -34,6 +35,11 @@ class Command(click.Command):
         if not ctx.resilient_parsing:
             _refuse_repeats(self, args)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if ctx.params.get("report") and ctx.params.get("as_json"):
+            raise click.UsageError("--json and --report both write to stdout; choose one.", ctx)
+        return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         records = {each.opts[0]: each.get_help_record(ctx) for each in self.get_params(ctx)}

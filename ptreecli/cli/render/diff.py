@@ -13,9 +13,9 @@ from ptreecli.cli.render.charts import figure, sparkline, thinned
 from ptreecli.cli.render.columns import Column, print_columns, styled
 from ptreecli.ops.diff.changes import Change, describe, fold_changes
 from ptreecli.ops.diff.companions import FileChange
-from ptreecli.ops.diff.diff import Comparison, movements
+from ptreecli.ops.diff.diff import Comparing, Comparison, movements
 from ptreecli.ops.diff.distance import Distance
-from ptreecli.ops.diff.request import Comparing, not_compared, size_of
+from ptreecli.ops.diff.report import not_compared, size_of
 from ptreecli.tree.layers import Fold, fold
 from ptreecli.tree.values import shape_of
 from ptreecli.units import plural, some

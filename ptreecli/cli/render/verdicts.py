@@ -20,14 +20,8 @@ _FOLDED_FROM, _MOST_LINES, _MOST_PLACES = 3, 50, 4
 _NUMBER = re.compile(r"[0-9][0-9.,]*")
 
 
-def check_outputs(*, report: str | None, as_json: bool) -> None:
-    if as_json and report:
-        raise click.UsageError("--json and --report both write to stdout; choose one.")
-
-
 def finish(verdicts: Sequence[Verdict], *, strict: bool, report: str | None, as_json: bool) -> None:
     """Print the verdicts, and exit with status 1 if any of them fails."""
-    check_outputs(report=report, as_json=as_json)
     verdicts = [*map(_with_flags, verdicts)]
     ok = not any(verdict.failures(strict=strict) for verdict in verdicts)
     if as_json:

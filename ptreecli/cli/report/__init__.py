@@ -16,8 +16,6 @@ report_option = click.option(
 
 def reporter(report: str | None, as_json: bool) -> Callable[[str, Mapping[str, Any]], None] | None:
     """What prints the running command's JSON under a title, or None for its usual output."""
-    if report and as_json:
-        raise click.UsageError("--json and --report cannot be used together.")
     command = click.get_current_context().command.name or ""
 
     def show(title: str, document: Mapping[str, Any]) -> None:

@@ -12,11 +12,11 @@ from ptreecli.editing.contents import edited
 from ptreecli.editing.like import conform
 from ptreecli.editing.naming import Rename
 from ptreecli.editing.quantized import together
-from ptreecli.editing.recipe import RecipeStep, naming, run
+from ptreecli.editing.recipe import RecipeStep, run
 from ptreecli.editing.recipe_file import read_recipe
 from ptreecli.editing.resizing import Pad, Slice
 from ptreecli.editing.tracing import Move, Placed
-from ptreecli.errors import UsageError
+from ptreecli.errors import UsageError, naming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.leaf import ArrayLeaf

@@ -29,6 +29,25 @@ from ptreecli.tree.paths import Path, natural_key
 from ptreecli.tree.values import shape_of
 
 
+class Comparing(NamedTuple):
+    structure: bool = False  # No values are compared.
+    atol: float | None = None
+    rtol: float | None = None
+    subtree: Sequence[str] = ()  # One for both sides, or one for each.
+    dequantize: bool = False
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        if self.atol is None and self.rtol is None:
+            return None
+        allowed = Tolerance(self.atol or 0.0, self.rtol or 0.0)
+        if not all(0 <= each < math.inf for each in allowed):
+            raise UsageError("a tolerance is a finite number, and not negative")
+        if self.structure:
+            raise UsageError("`structure` compares no values, so it takes no tolerance")
+        return allowed
+
+
 class Comparison(NamedTuple):
     first: Checkpoint
     second: Checkpoint
@@ -56,33 +75,27 @@ class Movement(NamedTuple):
 
 
 def diff(
-    sources: Sequence[Where],
-    selection: Selection,
-    executor: Executor,
-    *,
-    tolerance: Tolerance | None = None,
-    structure_only: bool = False,
-    subtrees: Sequence[str] = (),
-    dequantize: bool = False,
+    sources: Sequence[Where], checks: Comparing, selection: Selection, executor: Executor
 ) -> Comparison:
+    tolerance = checks.tolerance
     first, second = open_all(
         sources, Selection(selection.step), with_companions=True, needs_all=False
     )
-    _as_loaded(first, second, dequantize=dequantize)
-    _narrow(first, second, selection, subtrees)
+    _as_loaded(first, second, dequantize=checks.dequantize)
+    _narrow(first, second, selection, checks.subtree)
     for checkpoint in (first, second):
         checkpoint.insist_on(checkpoint.tree)
         unread_objects(checkpoint.contents, checkpoint.location)
     alike, found = pair_up(first.tree, second.tree)
     compared = len(alike) + sum(change.kind in ("shape", "dtype") for change in found)
     unreadable = []
-    if not structure_only:
+    if not checks.structure:
         unreadable = [path for path, a, b in alike if isinstance(a, Opaque) and a == b]
         found += [Change(path, "values", a, b) for path, a, b in alike]
         found = _with_distances(found, tolerance, executor)
     found.sort(key=lambda change: natural_key(change.path))
     sides = first.contents, second.contents
-    is_whole = not (structure_only or subtrees or selection.select)
+    is_whole = not (checks.structure or checks.subtree or selection.select)
     files, names = companions.file_changes(*sides) if is_whole else ([], [])
     one, other = map(companions.attributes, sides)
     files += companions.attribute_changes(one, other, *sides)

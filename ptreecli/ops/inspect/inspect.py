@@ -11,8 +11,8 @@ from ptreecli.arrays.summary import Summary
 from ptreecli.errors import PtreeError
 from ptreecli.formats.accounting import account
 from ptreecli.formats.checkpoint import Checkpoint
-from ptreecli.formats.companions import Companion
-from ptreecli.formats.folder.config import CONFIG, HOME, read_config
+from ptreecli.formats.common.documents import read_object
+from ptreecli.formats.folder.config import CONFIG, HOME
 from ptreecli.models.describe import described
 from ptreecli.models.quantization import layers_in
 from ptreecli.ops.inspect.digest import digests
@@ -43,8 +43,7 @@ def model_of(checkpoint: Checkpoint) -> str | None:
     """What its config says that it is. `validate` is there to report a damaged one."""
     with suppress(PtreeError):
         if checkpoint.home_of(CONFIG) == HOME and (file := checkpoint.location / CONFIG).span():
-            contents = checkpoint.contents.replace(files={CONFIG: Companion.of_file(file, HOME)})
-            return described(read_config(contents) or {})
+            return described(read_object(file))
     return None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ptreecli.errors import ChangedError, DamageError, FormatError, NotFoundError, UsageError
 from ptreecli.formats.detect.examine import examine_step
 from ptreecli.formats.detect.runs import RunFolder
 from ptreecli.formats.zarr.layout import V3_METADATA
@@ -13,13 +12,11 @@ from ptreecli.ops.keep.record import StepRecord
 from ptreecli.ops.keep.rule import Decision, Health, Judge, Keep, decide
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.runs.history import History
-from ptreecli.ops.runs.steps import read_steps, stamps_at
+from ptreecli.ops.runs.steps import UNREADABLE, read_steps, stamps_at
 from ptreecli.ops.validate.contents import verify
 from ptreecli.ops.validate.verdict import Checks, Validator
 from ptreecli.storage.store import Location
 from ptreecli.tree.values import shape_of
-
-_UNREADABLE = (ChangedError, DamageError, FormatError, NotFoundError, UsageError)
 
 
 class Keeper(Judge):
@@ -94,7 +91,7 @@ class Keeper(Judge):
                 arrays = [each for each in contents.arrays if str(each[0]) in paths]
                 executor = self._resources.executor([self._run.steps[number]])
                 found = verify(arrays, executor, finite=True).findings
-            except _UNREADABLE:
+            except UNREADABLE:
                 found = []
             self._partly_read[number, paths] = paths <= {str(each.path) for each in found}
         return self._partly_read[number, paths]
@@ -110,7 +107,7 @@ class Keeper(Judge):
         validator = Validator(checks, None, self._resources.executor([step.location]))
         try:
             verdict = validator.verdict(step.checkpoint, step.location, is_locked=False)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             return Health(f"it is damaged: {error.summary}")
         leaves, non_finite = dict(step.checkpoint.leaves()), set(noted or ())
         for each in verdict.findings:

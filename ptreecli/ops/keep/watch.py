@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.bits import bits_of, bytes_of
+from ptreecli.arrays.bits import bytes_of, is_finite
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Window
 from ptreecli.engine.executor import Executor
@@ -26,7 +26,6 @@ from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import map_leaves
 
 _SAMPLE = 256  # Elements.
-_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000}
 
 
 class Watch:
@@ -92,15 +91,8 @@ def _non_finite(arrays: Arrays, executor: Executor) -> list[str]:
 def _is_non_finite(part: Part, scratch: Scratch, advance: Advance) -> bool:
     def is_so(block: Array) -> bool:
         advance(block.nbytes)
-        if not part.leaf.shape:  # An infinite scalar is how a loop says that it has no best loss.
-            return bool(np.isnan(block))
-        if (infinity := _INFINITY.get(part.leaf.element.name)) is None:
-            return not np.isfinite(block).all()
-        # As integers, they are the largest of either sign. That is several times as quick to find.
-        bits, sign = bits_of(block), 1 << 8 * block.itemsize - 1
-        return bool(
-            bits.view(f"i{block.itemsize}").max() >= infinity or bits.max() >= sign | infinity
-        )
+        # An infinite scalar is how a loop says that it has no best loss.
+        return not is_finite(block) if part.leaf.shape else bool(np.isnan(block))
 
     with np.errstate(invalid="ignore"):
         return any(is_so(block) for _, block in part.leaf.blocks(part.window, scratch))

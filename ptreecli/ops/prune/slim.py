@@ -144,7 +144,6 @@ def _inner_files(checkpoint: Checkpoint) -> dict[str, Companion]:
 
 
 def _held(checkpoint: Checkpoint) -> int:
-    arrays = [leaf for _, leaf in arrays_of(checkpoint.tree)]
-    return sum(
-        leaf.nbytes for leaf in [*arrays, *[f.data for f in _inner_files(checkpoint).values()]]
-    )
+    arrays = [leaf for _, leaf in checkpoint.contents.arrays]
+    files = [file.data for file in _inner_files(checkpoint).values()]
+    return sum(leaf.nbytes for leaf in arrays + files)

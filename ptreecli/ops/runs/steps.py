@@ -25,6 +25,7 @@ from ptreecli.storage.parallel import REMOTE_REQUESTS, ask_each
 from ptreecli.storage.store import Location, Stamp
 from ptreecli.units import plural
 
+UNREADABLE = (ChangedError, DamageError, FormatError, NotFoundError, UsageError)
 StepChoice = int | str | None
 """A step's number, `min:METRIC` or `max:METRIC`, or None for the latest."""
 
@@ -61,7 +62,7 @@ def read_steps(run: RunFolder, numbers: Iterable[int]) -> Iterator[RunStep]:
             checkpoint = examine_step(run, number)
             metrics, best = metrics_of(checkpoint), best_named_in(checkpoint)
             return RunStep(number, run.steps[number], checkpoint, metrics, None, best)
-        except (ChangedError, DamageError, FormatError, NotFoundError, UsageError) as error:
+        except UNREADABLE as error:
             return RunStep(number, run.steps[number], checkpoint, {}, error)
 
     waiting = list(numbers)

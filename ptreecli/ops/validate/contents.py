@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ptreecli.arrays import windows
-from ptreecli.arrays.bits import bits_of, bytes_of
+from ptreecli.arrays.bits import bytes_of, is_finite
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.dtypes import ElementType
 from ptreecli.arrays.windows import Window
@@ -27,9 +27,6 @@ from ptreecli.lazy.scratch import Scratch
 from ptreecli.ops.diff.distance import first_indices
 from ptreecli.storage.mounted import outermost
 from ptreecli.tree.paths import Path
-
-# numpy's own test converts these types first, and is several times slower.
-_EXPONENT_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
 class Verified(NamedTuple):
@@ -78,16 +75,12 @@ class _Tally:
 
     def look_at(self, window: Window, block: Array, element: ElementType) -> None:
         self.seen += block.size
-        if element.kind not in ("float", "complex"):
-            return
-        with np.errstate(invalid="ignore"):
-            exponent = _EXPONENT_BITS.get(element.name)
-            bad = bits_of(block) & exponent == exponent if exponent else ~np.isfinite(block)
-            if bad.any():
-                nans = int(np.count_nonzero(np.isnan(block)))
-                self.nans += nans
-                self.infinities += int(np.count_nonzero(bad)) - nans
-                self._met(*first_indices(bad.reshape(1, -1), window))
+        if element.kind in ("float", "complex") and not is_finite(block):
+            with np.errstate(invalid="ignore"):
+                bad, nans = ~np.isfinite(block), int(np.count_nonzero(np.isnan(block)))
+            self.nans += nans
+            self.infinities += int(np.count_nonzero(bad)) - nans
+            self._met(*first_indices(bad.reshape(1, -1), window))
 
     def _met(self, index: tuple[int, ...] | None) -> None:
         if index is not None and (self.first is None or index < self.first):

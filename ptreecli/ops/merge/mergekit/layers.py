@@ -131,10 +131,8 @@ def _span(source: Ingredient, count: int) -> range:
 
 def _ordered(piece: Stretch, method: str) -> Stretch:
     """With the base first, or with none if the method has no use for it."""
-    models, (least, most) = (
-        [each.model for each in piece.sources],
-        _COUNTS.get(method, (1, math.inf)),
-    )
+    models = [each.model for each in piece.sources]
+    least, most = _COUNTS.get(method, (1, math.inf))
     if not least <= len(models) <= most:
         wanted = f"{'exactly' if least == most else 'at least'} {plural(least, 'model')}"
         message = f"{method} takes {wanted}, with the base, and here are {len(models)}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ptreecli.arrays.dtypes import element_type
-from ptreecli.editing.recipe import naming
+from ptreecli.errors import naming
 from ptreecli.ops.merge.mergekit.document import Value, read_document
 
 _SUMMED = {"weight": None, "normalize": False, "lambda": 1.0}
@@ -135,10 +135,8 @@ def _with_parameters(
     value: Value, method: str, keys: Sequence[str], *needed: str
 ) -> tuple[dict[str, Value], Parameters]:
     """A parameter that the method does not take can change nothing, wherever it stands."""
-    members, taken = (
-        value.members((*keys, "parameters"), *needed, strays=_PARAMETERS),
-        METHODS[method],
-    )
+    members = value.members((*keys, "parameters"), *needed, strays=_PARAMETERS)
+    taken = METHODS[method]
     for name in filter(members.__contains__, taken):
         members[name].refuse("has no effect here", "Move it under parameters, or remove it.")
     given = (

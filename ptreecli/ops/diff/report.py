@@ -1,51 +1,14 @@
-"""What `diff` is asked, and the JSON that it answers with."""
+"""The JSON that `diff` answers with."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ptreecli.engine.executor import Executor
-from ptreecli.errors import UsageError
 from ptreecli.formats.contents import by_folder
 from ptreecli.ops.diff.changes import Change
-from ptreecli.ops.diff.diff import Comparison, diff, movements
-from ptreecli.ops.diff.distance import Distance, Tolerance
-from ptreecli.ops.open import Selection, Where
-
-
-class Comparing(NamedTuple):
-    structure: bool = False  # No values are compared.
-    atol: float | None = None
-    rtol: float | None = None
-    subtree: Sequence[str] = ()  # One for both sides, or one for each.
-    dequantize: bool = False
-
-    @property
-    def tolerance(self) -> Tolerance | None:
-        if self.atol is None and self.rtol is None:
-            return None
-        allowed = Tolerance(self.atol or 0.0, self.rtol or 0.0)
-        if not all(0 <= each < math.inf for each in allowed):
-            raise UsageError("a tolerance is a finite number, and not negative")
-        if self.structure:
-            raise UsageError("`structure` compares no values, so it takes no tolerance")
-        return allowed
-
-
-def compare(
-    sources: Sequence[Where], checks: Comparing, selection: Selection, executor: Executor
-) -> Comparison:
-    return diff(
-        sources,
-        selection,
-        executor,
-        tolerance=checks.tolerance,
-        structure_only=checks.structure,
-        subtrees=checks.subtree,
-        dequantize=checks.dequantize,
-    )
+from ptreecli.ops.diff.diff import Comparison, movements
+from ptreecli.ops.diff.distance import Distance
 
 
 def not_compared(comparison: Comparison) -> list[str]:
