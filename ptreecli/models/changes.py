@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,13 +23,13 @@ NEVER_READ = re.compile(
 def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterator[str]:
     """`old` was true of `before`. Is `new` then true of `after`?"""
     changes = _Changes(Keys(old), Keys(new), before, after)
+    is_adapter = "peft_type" in new  # Its config has the rank, and few names.
     kinds = {
         "of another shape than the config gives": changes.reshaped(),
-        "gone, so the loader would make it up": changes.gone(),
+        "gone, so the loader would make it up": changes.halved() if is_adapter else changes.gone(),
         "new, and the loader would not read it": changes.added(),
     }
-    is_adapter = "peft_type" in new  # Its config has the rank, and no names.
-    for kind, found in [*kinds.items()][: 1 if is_adapter else None]:
+    for kind, found in kinds.items():
         if names := [*dict.fromkeys(found)]:
             yield f"{names[0]} is {kind}" + (f" ({len(names) - 1:,} more too)" if names[1:] else "")
 
@@ -95,6 +96,20 @@ class _Changes:
                 is_bias = name.endswith(".bias") and any("bias" in key for key in self._changed)
                 is_spare = is_bias or self._is_outside(name)
             if not is_spare and not name.startswith(unread):
+                yield name
+
+    def halved(self) -> Iterator[str]:
+        """An adapter can do without a whole LoRA, but not without one of its factors, or without a
+        module that its config says it has trained."""
+        had, has = (
+            Counter(name.partition(".lora_")[0] for name in names if ".lora_" in name)
+            for names in (self._before, self._after)
+        )
+        saved = [f"{module}." for module in self._new.get("modules_to_save") or ()]
+        lost = [each for each in saved if not any(each in name for name in self._after)]
+        for name in sorted(self._before.keys() - self._after.keys()):
+            module = name.partition(".lora_")[0]
+            if 0 < has[module] < had[module] or any(each in name for each in lost):
                 yield name
 
     def _unread(self) -> tuple[str, ...]:

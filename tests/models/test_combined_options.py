@@ -96,3 +96,33 @@ def test_a_config_from_elsewhere_neither_brings_an_adapter_nor_loses_one(ptree, 
         out = source.with_name(f"{source.name}-out")
         ptree("convert", source, out, "--to", "safetensors", "--config-from", supplier)
         assert names_in(out) == names_in(source)
+
+
+def test_a_shape_does_not_change_under_an_adapter_that_lies_beside_it(ptree, refused, tmp_path):
+    source, out = llama(tmp_path / "a", files=ADAPTER), tmp_path / "out"
+    command = "convert", source, out, "--to", "safetensors"
+    command += "--pad", "lm_head.weight=24", "--pad", "model.embed_tokens.weight=24"
+    refused("adapter-beside", out, *command)
+    ptree(*command, "--drop", "adapter_*")
+    assert config_of(out)["vocab_size"] == 24
+
+
+def test_an_adapter_keeps_both_factors_and_the_modules_that_it_lists(ptree, refused, tmp_path):
+    config = ADAPTER["adapter_config.json"] | {"modules_to_save": ["lm_head"]}
+    arrays = ADAPTER["adapter_model.safetensors"] | {"base_model.model.lm_head.weight": normal(8)}
+    files = {"adapter_config.json": config, "adapter_model.safetensors": arrays}
+    out = tmp_path / "out"
+    command = "convert", filled(tmp_path / "a", files), out, "--to", "safetensors", "--drop"
+    for part in "lora_A", "lm_head":
+        assert part in refused("stale-config", out, *command, f"**.{part}")
+    ptree(*command, "**.q_proj")
+    ptree(*command, "**.lm_head", "--config", "modules_to_save=null", "--force")
+    ptree(*command[:-1], "--rename", "base_model.model=base_model.model.text", "--force")
+
+
+def test_models_differ_if_the_adapters_beside_them_do(ptree, tmp_path):
+    doubled = {name: 2 * x for name, x in ADAPTER["adapter_model.safetensors"].items()}
+    first, same = (llama(tmp_path / name, files=ADAPTER) for name in "ab")
+    other = llama(tmp_path / "c", files=ADAPTER | {"adapter_model.safetensors": doubled})
+    assert ptree("diff", first, same, "--json").json["not_compared"] == []
+    assert "adapter_model.safetensors" in ptree("diff", first, other, status=1).out

@@ -17,10 +17,11 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import model_files
 from ptreecli.formats.folder.loaded import kind_of
 from ptreecli.formats.zarr.attributes import fields_of
+from ptreecli.lazy.ties import are_equal
 from ptreecli.limits import MAX_HEADER_BYTES, check_limit
 from ptreecli.tree.paths import Path
 
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _GGUF = "chat_template.jinja", "metadata"
 _OF_ITS_MAKING = re.compile(  # Keys that only record a version or a path.
     r"_?_?(\w+_)?version(__)?|\w*name_or_path|\w+_file|_commit_hash|_from_model_config|is_local"
     r"|local_files_only|transformers_weights"
@@ -44,7 +45,7 @@ class FileChange(NamedTuple):
 
 def described(contents: Contents) -> dict[str, Entries]:
     """The files that decide what a model computes. A template counts alike wherever it lies."""
-    found: dict[str, Entries] = {}
+    found = {_GGUF: _of_gguf(contents.metadata)} if "gguf" in contents.layout else {}
     for key, file in sorted(model_files(contents).items(), reverse=True):
         if kind_of(key) in ("config", "tokenizer", "processor"):
             found[key] = _entries(key, file)
@@ -54,6 +55,20 @@ def described(contents: Contents) -> dict[str, Entries]:
             beside = posixpath.join(posixpath.dirname(key), _TEMPLATE)
             found.setdefault(beside, {("line", ""): template})
     return {key: entries for key, entries in found.items() if entries or kind_of(key) == "config"}
+
+
+def _of_gguf(metadata: Mapping[str, Any]) -> Entries:
+    """Its keys are its config and its tokenizer, but for those that only name or credit it."""
+    entries: Entries = {}
+    for key, value in metadata.items():
+        is_long = isinstance(value, list) and len(value) > 200
+        if key == "tokenizer.ggml.tokens" and isinstance(value, list):
+            entries |= {("token", str(token)): n for n, token in enumerate(value)}
+        elif key == "tokenizer.chat_template":
+            entries["line", ""] = str(value)
+        elif key == "general.architecture" or not key.startswith(("general.", "quantize.")):
+            entries["key", key] = _summed(value, "values") if is_long else value
+    return entries
 
 
 def digests(contents: Contents) -> dict[str, str]:
@@ -72,13 +87,14 @@ def comparable(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]
         folder, name = posixpath.split(key)
         return bool(_OLDER_FORMS.match(name)) and posixpath.join(folder, "tokenizer.json") in both
 
-    keys = {*first, *second} if first and second else ()
+    are_alike = first and second and (_GGUF in first) == (_GGUF in second)
+    keys = {*first, *second} if are_alike else ()
     return sorted(key for key in keys if key in both or not is_spare(key))
 
 
 def file_changes(first: Contents, second: Contents) -> tuple[list[FileChange], list[str]]:
     """Also the files that were compared."""
-    if not (model_files(first) and model_files(second)):
+    if not all(model_files(each) or "gguf" in each.layout for each in (first, second)):
         return [], []
     one, other = described(first), described(second)
     keys, changes = comparable(one, other), list[FileChange]()
@@ -87,7 +103,17 @@ def file_changes(first: Contents, second: Contents) -> tuple[list[FileChange], l
         if not all(sides) and kind_of(key) != "config" and not key.endswith(".jinja"):
             sides = [{("file", "present"): True} if side else {} for side in sides]
         changes += _changes(key, *sides)
+    for key in sorted(filter(_holds_weights, first.files.keys() & second.files.keys())):
+        keys.append(key)
+        ours, theirs = first.files[key].data, second.files[key].data
+        if not are_equal(ours, theirs):
+            changes.append(FileChange(key, "file", "weights", str(ours.origin), str(theirs.origin)))
     return changes, keys
+
+
+def _holds_weights(key: str) -> bool:
+    """Loaders read these too: an adapter beside its model, say, or a projector."""
+    return kind_of(key) == "weights" or posixpath.basename(key).startswith("adapter_model.")
 
 
 def attributes(contents: Contents) -> dict[str, dict[str, Any]]:
@@ -162,7 +188,7 @@ def _take_tokens(tokenizer: Any) -> Entries:
     if isinstance(vocabulary, list):  # Each token with its score.
         vocabulary = {token: [number, score] for number, (token, score) in enumerate(vocabulary)}
     if merges := [x if isinstance(x, str) else " ".join(x) for x in model.pop("merges", ())]:
-        model["merges"] = f"{len(merges):,} merges, SHA-256 {_sha256(_text(merges).encode())}"
+        model["merges"] = _summed(merges, "merges")
     for token in tokenizer.pop("added_tokens", ()):
         flags = [name for name, is_set in token.items() if is_set is True]
         vocabulary[token["content"]] = [token["id"], *sorted(flags)]
@@ -189,6 +215,10 @@ def _text(value: Any) -> str:
         .encode(errors="backslashreplace")
         .decode()
     )
+
+
+def _summed(values: list[Any], what: str) -> str:
+    return f"{len(values):,} {what}, SHA-256 {_sha256(_text(values).encode())}"
 
 
 def _sha256(data: bytes) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, model_files
+from ptreecli.formats.folder.config import FOLD_OR_DROP, adapter_beside, model_files
 from ptreecli.formats.folder.names import weights_among
 from ptreecli.models.labels import by_label
 from ptreecli.models.parameters import vocabulary_axes
@@ -45,11 +45,10 @@ def _check_gguf_tokens(inputs: Sequence[Contents]) -> None:
 
 
 def check_unmerged(inputs: Sequence[Contents]) -> None:
-    adapted = [each for each in inputs if {CONFIG, ADAPTER_CONFIG} <= each.files.keys()]
+    adapted = [*filter(adapter_beside, inputs)]
     if 0 < len(adapted) < len(inputs):
         message = "holds an adapter, which loaders apply to this input alone"
-        hint = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
-        refuse("adapter-beside", message, file=adapted[0].sources[0], hint=hint)
+        refuse("adapter-beside", message, file=adapted[0].sources[0], hint=FOLD_OR_DROP)
     for key, file in model_files(inputs[0]).items():
         is_model = any(each.is_standard for each in weights_among([posixpath.basename(key)]))
         if is_model and not all(file.is_same(each.files.get(key, file)) for each in inputs):

@@ -11,7 +11,7 @@ from ptreecli.engine.zeros import find_zeros
 from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, FOLD_OR_DROP, adapter_beside
 from ptreecli.formats.writer import Writer
 from ptreecli.models import check as models
 from ptreecli.models.architectures import is_in_layer
@@ -33,8 +33,9 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
             if each not in known:
                 refuse_finding(each)
     if has_config and not writer.holds_everything:
-        _check_adapter(contents, original)
         _check_declared(contents, original)
+        if adapter_beside(contents):
+            _check_adapter(contents, original)
     if not has_config and contents.files and not contents.is_part:
         _check_undeclared(contents)
     for each in _zeros(contents, original):
@@ -47,15 +48,13 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
 
 
 def _check_adapter(contents: Contents, original: Contents) -> None:
-    """Loaders apply an adapter that lies beside a model, and it finds its layers by their names."""
-    if {CONFIG, ADAPTER_CONFIG} <= contents.files.keys():
-        now, before = contents.named, original.named
-        held = set(now.values())
-        for name in filter(is_in_layer, before):
-            if name not in now or (before[name] in held and now[name] is not before[name]):
-                message = f"{name} has moved or is gone, and the adapter beside it cannot follow"
-                hint = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
-                refuse("adapter-beside", message, file=ADAPTER_CONFIG, hint=hint)
+    """An adapter beside a model finds its layers by their names, and was made for their shapes."""
+    now, held = contents.named, set(contents.named.values())
+    for name, old in original.named.items():
+        has_moved = name not in now or (old in held and now[name] is not old)
+        if (has_moved and is_in_layer(name)) or now.get(name, old).shape != old.shape:
+            message = f"{name} has moved, changed its shape or gone, and the adapter cannot follow"
+            refuse("adapter-beside", message, file=ADAPTER_CONFIG, hint=FOLD_OR_DROP)
 
 
 def _check_declared(contents: Contents, original: Contents) -> None:

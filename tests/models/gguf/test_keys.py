@@ -75,3 +75,15 @@ def test_any_key_is_set_on_the_way_from_a_folder(folder, ptree, refused, tmp_pat
     refused("stale-config", out, *command, "--config=llama.block_count=1")
     ptree(*command, "--config=llama.context_length=128")
     assert keys_of(out)["llama.context_length"] == 128
+
+
+def test_files_differ_if_their_keys_do_but_for_their_names(folder, file, ptree, tmp_path):
+    (lock := tmp_path / "lock.json").write_text(ptree("inspect", file, "--json", "--digest").out)
+    ptree("convert", file, named := tmp_path / "named.gguf", "--config=general.name=other")
+    ptree("diff", file, named)
+    ptree("validate", named, "--against", lock)
+    ptree("convert", file, other := tmp_path / "other.gguf", "--config=llama.rope.freq_base=5")
+    (change,) = ptree("diff", file, other, "--json", status=1).json["files"]
+    assert (change["name"], change["second"]) == ("llama.rope.freq_base", "5.0")
+    assert "wrong-file" in ptree("validate", other, "--against", lock, status=1).out
+    assert ptree("diff", file, folder, "--json", status=1).json["files"] == []
