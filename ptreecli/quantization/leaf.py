@@ -156,7 +156,7 @@ class Encoded(ArrayLeaf):
 
 def _bands(scheme: Scheme, shape: Shape, window: Window, scratch: Scratch) -> Iterator[Window]:
     """Those that `window` touches. They lie on a fixed grid, so that each is worked out once."""
-    cell = list(windows.slab_shape(shape, slab_limit(scratch.block)))
+    cell = list(windows.slab_shape(shape, slab_limit(scratch.kernel_block)))
     cell[-1] = shape[-1]
     if len(shape) > 1 and cell[-2] < shape[-2]:
         cell[-2] = max(cell[-2] // scheme.rows, 1) * scheme.rows
