@@ -74,18 +74,6 @@ static uint32_t extend(uint32_t crc, const uint8_t *data, size_t size) {
 
 KERNEL(crc32c, "ri") { return extend(arg[1].integer, arg[0].data, arg[0].size); }
 
-KERNEL(add_checksums, "riw") {
-    size_t size = arg[1].integer;
-    REQUIRE(size && size <= arg[0].size && arg[0].size % size == 0);
-    REQUIRE(arg[2].size == arg[0].size / size * (size + 4));
-    FOR(k, arg[0].size / size) {
-        uint8_t *chunk = arg[2].data + k * (size + 4);
-        memcpy(chunk, arg[0].data + k * size, size);
-        *(any_u32 *)(chunk + size) = extend(0, chunk, size);
-    }
-    return 0;
-}
-
 KERNEL(checksum_chunks, "riw") {
     size_t size = arg[1].integer;
     REQUIRE(size && arg[0].size % size == 0 && arg[0].size / size * 4 == arg[2].size);

@@ -251,31 +251,28 @@ def read_plain(chunk: Chunk, reader: Reader, buffer: memoryview) -> bool:
 def read_run(reader: Reader, offset: int, sums: bytes, buffer: memoryview) -> bool:
     """Fill `buffer` from uncompressed chunks that lie end to end, and say whether they are sound
     and their checksums are `sums`. Threads wait for the GIL twice, however many the chunks."""
-    count = len(sums) // CHECKSUM_BYTES
-    size, pieces = len(buffer) // count, []
-    stored, computed = memoryview(bytearray(len(sums))), bytearray(len(sums))
-    for n in range(count):
-        pieces += buffer[n * size :][:size], stored[n * CHECKSUM_BYTES :][:CHECKSUM_BYTES]
-    scatter(reader, offset, pieces)
-    checksum_chunks(buffer, size, computed)
-    return stored == computed == sums
+    size = len(buffer) // (len(sums) // CHECKSUM_BYTES)
+    scatter(reader, offset, as_stored(buffer, size, stored := bytearray(len(sums))))
+    return stored == checksums_of(buffer, size) == sums
+
+
+def as_stored(data: memoryview, size: int, sums: bytearray) -> list[memoryview]:
+    """Views of each chunk of `size` bytes, and after it of its checksum."""
+    pieces, ends = list[memoryview](), memoryview(sums)
+    for n, at in enumerate(range(0, len(data), size)):
+        pieces += data[at : at + size], ends[n * CHECKSUM_BYTES : (n + 1) * CHECKSUM_BYTES]
+    return pieces
+
+
+def checksums_of(data: memoryview, size: int) -> bytearray:
+    _checksum_chunks(data, size, sums := bytearray(len(data) // size * CHECKSUM_BYTES))
+    return sums
 
 
 @kernels.kernel
-def checksum_chunks(data: memoryview, size: int, out: bytearray) -> int:
-    """Fill `out` with the checksum of each chunk of `size` bytes."""
+def _checksum_chunks(data: memoryview, size: int, out: bytearray) -> int:
     for number, at in enumerate(range(0, len(data), size)):
         struct.pack_into("<I", out, number * CHECKSUM_BYTES, crc32c(data[at : at + size]))
-    return 0
-
-
-@kernels.kernel
-def add_checksums(data: memoryview, size: int, out: memoryview) -> int:
-    """Fill `out` with `data`, in chunks of `size` bytes that each end in their checksum."""
-    for number, at in enumerate(range(0, len(data), size)):
-        chunk, stored = data[at : at + size], out[at + number * CHECKSUM_BYTES :]
-        stored[:size] = chunk
-        struct.pack_into("<I", stored, size, crc32c(chunk))
     return 0
 
 

@@ -32,10 +32,13 @@ class HeldArray(ArrayLeaf):
     def fingerprint(self) -> object:
         return (block.tobytes() for _, block in self.blocks(windows.whole(self.shape), Scratch()))
 
+    @property
+    def is_snapshot(self) -> bool:
+        return self.pieces.to_host is operator.getitem
+
     def view(self, window: Window) -> Array | None:
         """The window without a copy, if a snapshot has it in one piece and as it is stored."""
-        is_snapshot = self.pieces.to_host is operator.getitem
-        for held, shard in self.pieces.shards.items() if is_snapshot else ():
+        for held, shard in self.pieces.shards.items() if self.is_snapshot else ():
             if self.element.bits >= 8 and windows.intersect(held, window) == window:
                 found: Array = shard[windows.selector(window, held)]
                 return found if found.flags.c_contiguous else None

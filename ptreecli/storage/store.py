@@ -56,6 +56,15 @@ class Sink(Protocol):
         """The offset in the file that has been reached."""
 
 
+def write_all(sink: Sink, pieces: Sequence[memoryview]) -> None:
+    """On a disk, in one call."""
+    if hasattr(sink, "write_all"):
+        sink.write_all(pieces)
+        return
+    for piece in pieces:
+        sink.write(piece)
+
+
 class WriteMode(NamedTuple):
     budget: int = 0  # The job's memory, a share of which uploads may take.
     flush: bool = False  # Flush each file: a commit cannot flush what another machine wrote.

@@ -15,7 +15,7 @@ from ptreecli.arrays.casting import cast_into, count_lost
 from ptreecli.arrays.dtypes import element_type
 from ptreecli.arrays.summary import summarise
 from ptreecli.editing.arithmetic import formulas
-from ptreecli.lazy.codecs import add_checksums, crc32c, read_run
+from ptreecli.lazy.codecs import as_stored, checksums_of, crc32c, read_run
 from ptreecli.lazy.elementwise import Identity
 from ptreecli.ops.diff.distance import measure, measure_fused
 from ptreecli.storage.store import InMemory
@@ -264,8 +264,8 @@ def test_chunks_get_their_checksums_and_any_damage_shows(size, count, place):
     sums = [struct.pack("<I", google_crc32c.value(chunk)) for chunk in chunks]
 
     def compute():
-        stored = memoryview(bytearray((size + 4) * count))
-        add_checksums(memoryview(data), size, stored)
+        view = memoryview(data)
+        stored = bytearray().join(as_stored(view, size, checksums_of(view, size)))
         assert stored == b"".join(map(bytes.__add__, chunks, sums))
         file, read = InMemory(stored, "file"), memoryview(bytearray(len(data)))
         assert read_run(file, 0, b"".join(sums), read) and read == data

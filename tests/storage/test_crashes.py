@@ -93,7 +93,7 @@ def test_ctrl_c(ptree, source, output, monkeypatch):
     assert "interrupted" in ptree("convert", source, output, "-f", status=130).err
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["pwritev", "fsync"])
 def test_a_full_disk(ptree, source, output, monkeypatch, call):
     monkeypatch.setattr(os, call, raising(OSError(errno.ENOSPC, "No space left on device")))
     assert "Free some space" in ptree("convert", source, output, "-f", status=2).err

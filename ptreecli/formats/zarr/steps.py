@@ -19,13 +19,13 @@ from ptreecli.formats.zarr.attributes import fields_of
 from ptreecli.formats.zarr.chunking import FILE_BYTES, kept_layout, new_layout
 from ptreecli.formats.zarr.compression import compressed
 from ptreecli.formats.zarr.layout import INDEX_ENTRY_BYTES, Layout
-from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Payload, add_checksums, crc32c
+from ptreecli.lazy.codecs import CHECKSUM_BYTES, Chunk, Payload, as_stored, checksums_of, crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.lazy.scratch import Scratch
 from ptreecli.lazy.zstd_frames import FrameCheck
 from ptreecli.storage.destination import Destination
-from ptreecli.storage.store import Location, Sink
+from ptreecli.storage.store import Location, Sink, write_all
 from ptreecli.tree.paths import Path
 from ptreecli.units import MiB
 
@@ -139,7 +139,10 @@ class _FileStep(Step):
             advance(0)
 
     def _buffer(self, scratch: Scratch) -> Array:
-        block = self._array.leaf.block_bytes(scratch)
+        leaf = self._array.leaf
+        # A snapshot is written from where it lies, beside a loop that seldom hands the GIL over.
+        is_snapshot = isinstance(leaf, HeldArray) and leaf.is_snapshot
+        block = 8 * scratch.block if is_snapshot else leaf.block_bytes(scratch)
         most = min(block // self._layout.element.size, math.prod(self._layout.file))
         return np.empty(max(most, 1), self._layout.element.numpy)
 
@@ -253,15 +256,13 @@ class _ChunkFile:
         self._end_chunk(index, checksum)
 
     def append(self, indices: Iterable[Index], data: memoryview) -> None:
-        """Several uncompressed chunks in one write, which waits for the GIL only once."""
+        """Several uncompressed chunks in one write, since each call waits for the GIL."""
         size = self._layout.chunk_bytes
-        stored = np.empty(len(data) // size * (size + CHECKSUM_BYTES), np.uint8).data
-        add_checksums(data, size, stored)
-        self._sink.write(stored)
-        for number, index in enumerate(indices):
+        sums = checksums_of(data, size)
+        write_all(self._sink, as_stored(data, size, sums))
+        for index, (checksum,) in zip(indices, struct.iter_unpack("<I", sums), strict=True):
             self._size += size + CHECKSUM_BYTES
-            at = number * (size + CHECKSUM_BYTES) + size
-            self._note_chunk(index, struct.unpack_from("<I", stored, at)[0])
+            self._note_chunk(index, checksum)
 
     def copy(self, index: Index, chunk: Chunk, scratch: Scratch, advance: Advance) -> int:
         """Append a stored chunk without decoding it. Returns the progress that it reported."""

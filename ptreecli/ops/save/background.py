@@ -18,10 +18,13 @@ from typing import Any
 
 from ptreecli.arrays import windows
 from ptreecli.arrays.deferred import Array, np
+from ptreecli.engine.executor import Executor
 from ptreecli.lazy.leaf import arrays_of
 from ptreecli.lazy.memory import HeldArray
-from ptreecli.ops.load.read import read_into, reader_of
+from ptreecli.ops.load.read import read_into
 from ptreecli.tree.paths import Path
+
+THREADS = min(max(os.cpu_count() or 1, 2), 16)  # More than cores only hold training up.
 
 _unsettled: set[Saving] = set()  # In flight, or failed without anybody's knowing.
 os.register_at_fork(after_in_child=_unsettled.clear)
@@ -112,7 +115,7 @@ def _copied(shards: list[tuple[HeldArray, windows.Window]]) -> tuple[list[Array]
         copy = whole[start : start + size].view(leaf.dtype).reshape(windows.extents(window))
         arrays.append((path := Path(n), leaf))
         targets[path] = {window: copy}
-    read_into(arrays, targets, reader_of(()))
+    read_into(arrays, targets, Executor(jobs=THREADS))
     return [copy for each in targets.values() for copy in each.values()], memory
 
 

@@ -12,7 +12,7 @@ from ptreecli.findings import left_out_lines
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.ops.open import Where
-from ptreecli.ops.save.background import Saving
+from ptreecli.ops.save.background import THREADS, Saving
 from ptreecli.ops.save.collective import Revise, run_together
 from ptreecli.ops.write.job import Job, PlannedJob, run_job
 from ptreecli.ops.write.write import Output, checked_job
@@ -29,9 +29,8 @@ class Save(NamedTuple):
 
     def start(self) -> Saving:
         output, resources = self.output, self.output.resources
-        if not locate(self.path).store.remote:  # More threads than cores only hold training up.
-            jobs = min(max(os.cpu_count() or 1, 2), 16)
-            output = output._replace(resources=resources._replace(jobs=jobs))
+        if not locate(self.path).store.remote:
+            output = output._replace(resources=resources._replace(jobs=THREADS))
         later = self._replace(path=fixed_path(self.path), output=output)
         return Saving(self.contents.tree, later.run)
 

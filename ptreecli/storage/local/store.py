@@ -221,7 +221,7 @@ class _LocalReader:
 
 
 def _after(count: int, buffers: Sequence[memoryview]) -> list[memoryview]:
-    """What is left of the buffers once `count` bytes are filled."""
+    """What is left of the buffers once `count` bytes are done."""
     full = 0
     while count >= len(buffers[full]):
         count -= len(buffers[full])
@@ -238,11 +238,15 @@ class _LocalSink:
         return self.offset
 
     def write(self, data: bytes | memoryview, /) -> None:
+        self.write_all([memoryview(data)])
+
+    def write_all(self, pieces: Sequence[memoryview]) -> None:
+        end = self.offset + sum(map(len, pieces))
         try:
-            while len(data):
-                count = os.pwrite(self.descriptor, data, self.offset)
+            while self.offset < end:
+                count = os.pwritev(self.descriptor, pieces[:_MOST_BUFFERS], self.offset)
                 self.offset += count
-                data = data[count:]
+                pieces = _after(count, pieces) if self.offset < end else ()
         except OSError as error:
             raise os_failure(error, "write", self._name) from error
         pending = self.offset - self._written_back
