@@ -13,6 +13,14 @@ from ptreecli.models.changes import NEVER_READ
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 
+_OLD_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+_MASK = "masked_spec_embed"  # Speech models were released without it, since only training reads it.
+
 
 def is_ignored(model: Architecture, name: str) -> bool:
     """Not every unknown name is: a value head, say, has another reader."""
@@ -28,7 +36,10 @@ def spelled_alike(inputs: Sequence[Contents]) -> list[Contents]:
     if not (model := next(filter(None, models), None)):
         return [*inputs]
     result, first = [], _by_meaning(model, inputs[0])
+    masks = {path: x for each in inputs[::-1] for path, x in each.arrays if path.keys[-1] == _MASK}
     for each in inputs:
+        if masks and _MASK not in _by_meaning(model, each):
+            each = each.with_tree(surgery.graft_all(each.tree, masks.items()))
         own = _by_meaning(model, each)
         moves = {own[x]: first[x] for x in own if x in first and str(own[x]) not in names[0]}
         spare = {x for x, _ in each.arrays if str(x) in odd and is_ignored(model, str(x))}
@@ -45,6 +56,7 @@ def _by_meaning(model: Architecture, contents: Contents) -> dict[str, Path]:
     found: dict[str, list[Path]] = {}
     for path, _ in contents.arrays:
         name = str(path).removeprefix(f"{model.prefix}.")
-        name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
-        found.setdefault(name.replace("LayerNorm.beta", "LayerNorm.bias"), []).append(path)
+        for old, new in _OLD_NAMES.items():
+            name = name.replace(old, new)
+        found.setdefault(name, []).append(path)
     return {name: paths[0] for name, paths in found.items() if len(paths) == 1}

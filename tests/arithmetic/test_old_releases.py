@@ -60,6 +60,23 @@ def test_other_spellings_and_ignored_buffers_are_no_conflict(ptree, tmp_path, ma
         torch.testing.assert_close(merged[name], weight + 0.25)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_speech_model_merges_with_its_old_release(ptree, tmp_path, order):
+    sizes = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [3], "num_hidden_layers": 1}
+    base = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SIZES, **sizes))
+    folders = [saved(tmp_path / name, base) for name in ("old", "new")]
+    arrays = {name: x.clone() for name, x in base.state_dict().items()}
+    save_file({name: x + 1 for name, x in arrays.items()}, folders[1] / "model.safetensors")
+    mask = arrays.pop("wav2vec2.masked_spec_embed")
+    save_file(arrays, folders[0] / "model.safetensors")
+    norm = "parametrizations.weight.original"
+    rewrite(folders[0], {f"{norm}0": "weight_g", f"{norm}1": "weight_v"}, {})
+    ptree("merge", *folders[::order], "--average", "-o", tmp_path / "out")
+    wanted = {name: x + 0.5 for name, x in arrays.items()}
+    wanted["wav2vec2.masked_spec_embed"] = mask + 1
+    torch.testing.assert_close(loaded(type(base), tmp_path / "out").state_dict(), wanted)
+
+
 def test_an_unknown_weight_in_one_input_is_still_a_conflict(ptree, tmp_path):
     a, b = (saved(tmp_path / name, llama()) for name in "ab")
     rewrite(b, {}, {"v_head.summary.weight": torch.ones(1, 16)})
