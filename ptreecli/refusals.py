@@ -29,7 +29,7 @@ CODES = {
     "tied-apart": "weights that are one in the template are stored with different values",
     "underflow": "a cast would round values to zero that matter",
     "unlike-labels": "a dataset's values would not fit its coordinates or attributes",
-    "unloadable": "transformers cannot load a quantised model of this type",
+    "unloadable": "the loader cannot take this model quantised, or this dataset in that type",
     "unmerged": "weights differ between the inputs, but would be taken from one of them",
     "unranked-step": "a step that does not open may be the best one",
     "wrong-tape": "phasic would compute wrong answers with this tape",

@@ -93,6 +93,10 @@ class Store(ABC):
     def describe(self, key: str) -> str:
         """The key as messages show it."""
 
+    def is_out_of_reach(self, key: str) -> bool:
+        """The file is listed, but cannot be fetched now."""
+        return False
+
     @abstractmethod
     def stat(self, key: str) -> Stamp | None:
         """The present stamp of a file; None for a folder or for nothing."""

@@ -122,14 +122,19 @@ class TestTheCache:
     def without_xet(self, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
 
-    def test_an_incomplete_snapshot_gives_no_output(self, ptree, hub, monkeypatch, tmp_path):
-        hub.commit(filled(tmp_path / "first", {"tokenizer.json": {"a": 1}}))
+    def test_an_incomplete_snapshot_gives_no_output(
+        self, ptree, refused, hub, monkeypatch, tmp_path
+    ):
+        hub.commit(filled(tmp_path / "first", {"tokenizer.json": {"a": 1}, "README.md": "Hello"}))
         wanted = ["model.safetensors", "config.json"]
         huggingface_hub.snapshot_download(REPOSITORY, endpoint=hub.url, allow_patterns=wanted)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        said = ptree("convert", URL, tmp_path / "out", "--to=safetensors", status=2).err
+        command = "convert", URL, (out := tmp_path / "out"), "--to=safetensors"
+        said = refused("damaged-input", out, *command, "--dry-run")
         assert "tokenizer.json" in said and "is not in the Hub's cache" in said
-        assert not (tmp_path / "out").exists()
+        ptree(*command, "--drop=tokenizer.json", saying="left out README.md")
+        assert_same(pt.load(out), LARGE)
+        ptree("convert", URL, tmp_path / "one.safetensors")
         assert_same(pt.load(URL), LARGE)
 
     def test_a_cached_file_is_not_fetched(self, hub, cache, tmp_path):

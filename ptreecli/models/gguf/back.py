@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from ptreecli.editing import arrays as views
 from ptreecli.errors import UsageError
@@ -14,6 +16,7 @@ from ptreecli.lazy.raw import RawArray
 from ptreecli.models.gguf.architectures import ARCHITECTURES, EMBEDDING
 from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.transforms import transformed
+from ptreecli.models.settings import apply_setting
 from ptreecli.quantization.leaf import Quantized
 from ptreecli.refusals import allowing, refuse
 from ptreecli.tree.paths import Path
@@ -25,16 +28,16 @@ _COMPARED = (
     *("attention.head_count", "attention.head_count_kv", "attention.layer_norm_rms_epsilon"),
 )
 _ROPE_FACTORS = "rope_f"  # The names of these tensors start so. A config states them.
-_HINT = "Name the model that the file was made from with `config_from`."
+_HINT = "Name the model that the file was made from with `config_from`, or correct its `config`."
 
 
-def from_gguf(contents: Contents) -> Contents:
+def from_gguf(contents: Contents, settings: Sequence[str]) -> Contents:
     """For weights that were in a GGUF file once, and now go with a config."""
     had_config = "general.architecture" in contents.unedited.metadata
     if had_config and "gguf" not in contents.layout:
         return contents
     family, arrays = contents.metadata["general.architecture"], dict(contents.named)
-    config = read_config(contents) or {}
+    config = read_config(functools.reduce(apply_setting, settings, contents)) or {}
     known = ARCHITECTURES.get(str(config.get("model_type")))
     if known is None or known.name != family:
         message = f"ptree has no way from GGUF's {family!r} to {config.get('model_type')!r}"

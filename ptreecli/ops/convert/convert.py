@@ -38,5 +38,6 @@ def convert(source: Where, target: Where, request: Conversion) -> Converted:
 def edit_and_write(
     contents: Contents, inputs: Sequence[Checkpoint], target: Where, request: Conversion
 ) -> Converted:
-    edited = apply_edits(contents, request.edits)
-    return Converted(inputs, edited, write(edited.contents, target, request.output))
+    edited, output = apply_edits(contents, request.edits), request.output
+    output = output.like(inputs[0].format, target)
+    return Converted(inputs, edited, write(edited.contents, target, output))

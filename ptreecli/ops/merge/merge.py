@@ -134,7 +134,7 @@ def _written(
     if request.output.quantizes and default != "gguf":
         default = "safetensors"
     name = "" if target is None else locate(target).name
-    format = output_format(name, request.output.format, default)
+    format = output_format(name, request.output.like(inputs[0].format, target).format, default)
     if target is None:
         is_folder = is_model and format in ("safetensors", "torch")
         target = "merged" + ("" if is_folder else WRITABLE[format].suffix)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.folder.loaded import kind_of
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.ops.unread import unread_objects
 from ptreecli.refusals import refuse
@@ -21,6 +22,17 @@ def without_unread(contents: Contents) -> Contents:
         reason = f"{leaf.description}, which ptree cannot read"
         contents = contents.leaving_out([path.quoted()], reason)
     return contents.with_tree(surgery.remove(contents.tree, unread)) if unread else contents
+
+
+def without_unfetched(contents: Contents) -> Contents:
+    """Offline, the Hub's cache may hold only some of a model's files. No loader needs its card."""
+    origins = {key: file.data.origin for key, file in contents.files.items()}
+    lost = [key for key, at in origins.items() if at and at.store.is_out_of_reach(at.key)]
+    reason = "not in the Hub's cache, and the Hub is out of reach"
+    for key in [key for key in lost if kind_of(key) != "card"]:
+        hint = "Fetch it with `hf download`, or leave it out with `drop`."
+        refuse("damaged-input", f"is {reason}", file=origins[key], hint=hint)
+    return contents.without_files(lost, reason) if lost else contents
 
 
 def lost_shardings(contents: Contents, *, keeping: bool) -> list[str]:

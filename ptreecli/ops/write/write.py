@@ -23,7 +23,12 @@ from ptreecli.ops.place.rules import parse_mesh, resharded
 from ptreecli.ops.resources import Resources
 from ptreecli.ops.write.check import check
 from ptreecli.ops.write.job import Job, run_job
-from ptreecli.ops.write.losses import check_encodings, lost_shardings, without_unread
+from ptreecli.ops.write.losses import (
+    check_encodings,
+    lost_shardings,
+    without_unfetched,
+    without_unread,
+)
 from ptreecli.ops.write.model_folder import (
     in_place_of,
     model_at,
@@ -69,6 +74,11 @@ class Output(NamedTuple):
 
     def format_for(self, name: str) -> str:
         return output_format(name, self.format, "safetensors" if self.quantizes else "zarr")
+
+    def like(self, format: str, target: Where | None) -> Output:
+        """Many programs name their files `.ckpt`. One that is made from PyTorch's is PyTorch's."""
+        is_same = format == "torch" and not self.format and str(target).endswith(".ckpt")
+        return self._replace(format=format) if is_same else self
 
     def sized(self, chunk_size: int | str | None, max_shard_size: int | str | None) -> Output:
         """With these sizes, which may be typed as in `512MiB`."""
@@ -168,11 +178,12 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
     elif suffix or writer.holds_everything:
         if output.config_from is not None:
             contents = with_files_from(contents, output.config_from)
+        contents = without_unfetched(contents)
         contents = without_kept(in_place_of(contents, old), old) if old else contents
         if "general.architecture" in contents.metadata and CONFIG in contents.files:
             from ptreecli.models.gguf.back import from_gguf
 
-            contents = from_gguf(contents)
+            contents = from_gguf(contents, output.config)
         contents = refit(refit_quantization(contents), output.config, is_folder=bool(suffix))
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."

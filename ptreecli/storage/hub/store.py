@@ -27,6 +27,7 @@ _ADDRESS = re.compile(
 class _Pinned(NamedTuple):
     commit: str
     files: dict[str, Stamp]  # A version is the file's SHA-256, or else the name of its Git blob.
+    is_offline: bool = False
 
 
 class HubStore(Store):
@@ -62,15 +63,19 @@ class HubStore(Store):
         stamp, commit = self.stamp(key), self._pinned.commit
         if stamp is None:
             raise missing(self.describe(key))
-        # A blob serves every revision that has the same file.
-        for copy in (
-            self._cache / "snapshots" / commit / key,
-            self._cache / "blobs" / stamp.version,
-        ):
-            if copy.size() == stamp.size:
-                return copy.open()
+        if copy := self._cached(key, stamp):
+            return copy.open()
         url = hf_hub_url(self._repository, key, repo_type=self._kind, revision=commit)
         return client.Download(self.describe(key), stamp.size, url, self._addresses, ahead=ahead)
+
+    def is_out_of_reach(self, key: str) -> bool:
+        stamp = self._pinned.is_offline and self.stat(key)
+        return bool(stamp and not self._cached(key, stamp))
+
+    def _cached(self, key: str, stamp: Stamp) -> Location | None:
+        """A blob serves every revision that has the same file."""
+        names = f"snapshots/{self._pinned.commit}/{key}", f"blobs/{stamp.version}"
+        return next((x for name in names if (x := self._cache / name).size() == stamp.size), None)
 
     def read_into(self, key: str, offset: int, buffer: memoryview) -> None:
         with closing(self.open(key, ahead=False)) as reader:
@@ -100,7 +105,7 @@ class HubStore(Store):
             if known := cache.published(snapshot / key):
                 files[key] = stamp._replace(version=known.sha256)
         # A file that was never downloaded is still the model's, and a job that needs it must fail.
-        return _Pinned(snapshot.name, cache.listing(self._cache, snapshot.name) | files)
+        return _Pinned(snapshot.name, cache.listing(self._cache, snapshot.name) | files, True)
 
     def _ask(self) -> _Pinned:
         api = f"{constants.ENDPOINT}/api/{self._kind}s/{self._repository}"
