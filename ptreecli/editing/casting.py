@@ -55,14 +55,12 @@ class Cast(Edit):
         return Cast([(pattern, self.before) for pattern, _ in self.rules], after)
 
     def spared(self, tree: Any) -> list[Path]:
-        """The fixed arrays, counters and scales that a bare rule would have changed. Nobody expects
-        it to change a list of integers."""
+        """The fixed arrays, counters and scales that a bare rule would have changed."""
         bare = [element.name for pattern, element in self.rules if pattern is None]
         if not bare:
             return []
         exempt = counters_and_scales(tree)
         others = [(at, x) for at, x in leaves(tree) if has_dtype(x) and dtype_name(x) != bare[-1]]
-        others = [(at, x) for at, x in others if x.shape[1:] or "float" in dtype_name(x)]
         return [path for path, leaf in others if not self._target(path, leaf, path in exempt)]
 
     def _target(self, path: Path, array: Any, is_exempt: bool) -> ElementType | None:

@@ -66,9 +66,10 @@ def _print_edits(edited: Edited, *, dry_run: bool) -> None:
         print_moves(edited.moves)
     elif added := [result.path for sources, result in edited.moves if result and not sources]:
         terminal.note(f"added {listing(added)}")
-    if edited.spared:
-        count = plural(len(edited.spared), "fixed array")
-        terminal.note(f"--cast spared {count}: {listing(edited.spared)}")
+    arrays = edited.contents.arrays if edited.spared else ()
+    counters = {path for path, x in arrays if x.ndim < 2 and x.element.kind != "float"}
+    if spared := [path for path in edited.spared if path not in counters]:
+        terminal.note(f"--cast spared {plural(len(spared), 'fixed array')}: {listing(spared)}")
     for label, path in edited.one_way:
         terminal.note(f"{label}: --reverse would not bring back {path.quoted()} as it was")
 
