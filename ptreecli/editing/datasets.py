@@ -56,10 +56,8 @@ class Labels(Follower):
 def with_coordinates(part: Contents, whole: Contents) -> Contents:
     """A variable that is selected brings its coordinates, and they their bounds."""
     arrays, chosen = labelled(whole.arrays), labelled(part.arrays)
-    pending, brought = (
-        sorted(labels.coordinates(arrays, whole.attributes) - {*chosen}, key=str),
-        dict[Path, ArrayLeaf](),
-    )
+    pending = sorted(labels.coordinates(arrays, whole.attributes) - {*chosen}, key=str)
+    brought: dict[Path, ArrayLeaf] = {}
     for _ in ("coordinates", "bounds") if pending else ():
         for path, leaf in list((chosen | brought).items()):
             own, named = {*(leaf.facts.dimension_names or ())}, labels.named_by(attributes_of(leaf))

@@ -26,6 +26,7 @@ _INERT = re.compile(
 )
 _OF_SAVING = re.compile(r"_.*|output_(attentions|hidden_states)|transformers_version|use_cache")
 _PLACE = re.compile(r"^(feature_extractor|image_processor)\.|\.(shortest_edge|height)$")
+OF_THE_DEPTH = ("num_hidden_layers", "layer_types")  # Where only some layers are taken from each.
 _FAMILY = "general.architecture"
 _ROPE = re.compile(r"rope_(scaling|parameters)\.")
 

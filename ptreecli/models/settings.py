@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import posixpath
 import re
 from contextlib import suppress
 from typing import Any
@@ -20,10 +21,15 @@ from ptreecli.formats.folder.config import (
     with_config,
 )
 from ptreecli.models.keys import Keys
+from ptreecli.models.tokenizer import GENERATION_CONFIG
 from ptreecli.refusals import refuse
 
 _ROPE = {"rope_parameters", "rope_scaling", "rope_theta"}
 _OF_ANY_MODEL = re.compile("token_id|dtype|tie_word|architectures|label|use_cache")
+_OF_GENERATING = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|do_sample|temperature|top_[kp]|min_p|num_beams"
+    r"|(repetition|length)_penalty|(max|min)_(length|new_tokens)|no_repeat_ngram_size"
+)
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _KINDS = {bool: "true or false", int: "a number", float: "a number"}
 
@@ -34,7 +40,25 @@ def apply_setting(contents: Contents, text: str) -> Contents:
     keys = path.split(".")
     if not equals or not all(keys):
         raise UsageError(f"`config` {text} is not of the form KEY=VALUE")
-    file, (*parents, key) = _file_of(contents, keys)
+    file, keys = _file_of(contents, keys)
+    for each in _files_with(contents, file, keys[0], is_removed=not value):
+        contents = _set(contents, each, keys, value, text)
+    return contents
+
+
+def _files_with(contents: Contents, file: str, key: str, *, is_removed: bool) -> list[str]:
+    """`generate` reads its settings from a file of their own, if there is one."""
+    other = posixpath.join(posixpath.dirname(file), GENERATION_CONFIG)
+    if not (_OF_GENERATING.fullmatch(key) and other in contents.files):
+        return [file]
+    having = [each for each in (file, other) if key in (read_config(contents, each) or ())]
+    if is_removed:
+        return having or [file]
+    return [file, other] if file in having or key.endswith("token_id") else [other]
+
+
+def _set(contents: Contents, file: str, keys: list[str], value: str, text: str) -> Contents:
+    *parents, key = keys
     config = section = read_config(contents, file) or {}
     ropes = [(each, _ROPE & each.keys()) for each in sections(config)]
     for parent in parents:
@@ -62,10 +86,10 @@ def _keep_rope_spelling(section: Config, had: set[str], file: str) -> None:
     it reads only some, so a setting in the other spelling is moved."""
     if "rope_parameters" not in had:
         if had and isinstance(given := section.pop("rope_parameters", None), dict):
-            section |= {"rope_theta": given.pop("rope_theta")} if "rope_theta" in given else {}
-            section |= (
-                {"rope_scaling": (section.get("rope_scaling") or {}) | given} if given else {}
-            )
+            if "rope_theta" in given:
+                section["rope_theta"] = given.pop("rope_theta")
+            if given:
+                section["rope_scaling"] = (section.get("rope_scaling") or {}) | given
         return
     for key in sorted(_ROPE & section.keys() - had):
         rope, value = section.get("rope_parameters"), section.pop(key)

@@ -283,3 +283,25 @@ def test_a_key_of_the_text_model_is_not_set_above_it(ptree, refused, tmp_path, o
     assert f"text_config.{setting}" in message
     ptree(*command, f"--config=text_config.{setting}=99")
     assert transformers.AutoConfig.from_pretrained(out).text_config.max_position_embeddings == 99
+
+
+def test_generate_gets_the_settings_that_are_meant_for_it(llama, ptree, out):
+    settings = "eos_token_id=[1, 5]", "do_sample=true", "temperature=0.5", "bos_token_id="
+    ptree("convert", llama, out, FOLDER, *[f"--config={each}" for each in settings])
+    model = loaded(out)
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == [1, 5]
+    assert model.generation_config.temperature == 0.5
+    assert model.generation_config.bos_token_id is None
+    assert "temperature" not in config_of(out)
+
+
+def test_weights_do_not_overwrite_under_a_config_that_computes_otherwise(
+    llama, ptree, refused, tmp_path, out
+):
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    other = made(tmp_path / "other", rope_parameters=rope)
+    command = "merge", llama, other, "--overwrite", "-o", out
+    assert "rope_theta" in refused("stale-config", out, *command)
+    ptree(*command, "--config-from", other)
+    assert torch.equal(logits(out), logits(other))
+    ptree("merge", llama, made(tmp_path / "short", num_hidden_layers=1), *command[3:], "--force")

@@ -12,6 +12,8 @@ from ptreecli.arrays.windows import Shape
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.gguf.blocks import block_type
+from ptreecli.lazy.leaf import ArrayLeaf
+from ptreecli.lazy.raw import RawArray
 from ptreecli.models.gguf.architectures import FAMILIES
 from ptreecli.refusals import refuse
 
@@ -83,6 +85,8 @@ def _contradictions(before: Contents, after: Contents, start: str) -> Iterator[t
         yield f"{name} is {what}, which the file's keys do not describe", hint
 
     had, has = _sizes(old), _sizes(new)
+    if layers and not is_from_file(before, before.arrays[0][1]):  # Layers may have gone before.
+        had["block_count"] = before.metadata.get(f"{start}block_count", has["block_count"])
     for key, size in has.items():
         was, now = (each.metadata.get(start + key) for each in (before, after))
         if now != size and (size != had.get(key) or was == size):
@@ -103,6 +107,11 @@ def _contradictions(before: Contents, after: Contents, start: str) -> Iterator[t
     is_rescaled = family and family.wide_at in ({len(layers)} ^ {len(origins)}) - {0}
     if is_rescaled or any((n - origin) % period for n, origin in enumerate(origins)):
         yield f"what a layer of {start[:-1]} computes may depend on its place", _BY_FOLDER
+
+
+def is_from_file(contents: Contents, leaf: ArrayLeaf) -> bool:
+    """Whether it is read from a GGUF file, so that all that was done to it is known."""
+    return "gguf" in contents.layout and all(isinstance(x, RawArray) for x in leaf.sources())
 
 
 def _shapes(contents: Contents) -> dict[str, Shape]:

@@ -12,7 +12,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
-from ptreecli.models.alike import check_alike, without_repeats
+from ptreecli.models.alike import OF_THE_DEPTH, check_alike, without_repeats
 from ptreecli.models.joined_adapters import is_lora, join_adapters
 from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
@@ -93,6 +93,8 @@ def merge(
         names = [str(each.location) for each in inputs]
         combined = combine([*map(Input, names, trees)], method)
     else:
+        if how.overwrite and request.output.config_from is None:
+            check_alike(given, [*request.output.config, *OF_THE_DEPTH])
         given = for_overwriting(given) if how.overwrite else given
         combined = union(given, overwrite=how.overwrite)
     contents = adapter or joined(combined.tree, without_repeats(given) if method else given)

@@ -87,3 +87,11 @@ def test_files_differ_if_their_keys_do_but_for_their_names(folder, file, ptree, 
     assert (change["name"], change["second"]) == ("llama.rope.freq_base", "5.0")
     assert "wrong-file" in ptree("validate", other, "--against", lock, status=1).out
     assert ptree("diff", file, folder, "--json", status=1).json["files"] == []
+
+
+def test_layers_that_went_at_a_stop_on_the_way_are_noticed(file, ptree, refused, tmp_path):
+    ptree("convert", file, stop := tmp_path / "stop.zarr", "--drop=blk.1")
+    out = tmp_path / "out.gguf"
+    assert "llama.block_count=1" in refused("stale-config", out, "convert", stop, out)
+    ptree("convert", stop, out, "--config=llama.block_count=1")
+    assert np.isfinite(llamacpp.logits(out, PROMPT)[1]).all()

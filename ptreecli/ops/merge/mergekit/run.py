@@ -12,7 +12,7 @@ from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import cast
-from ptreecli.models.alike import check_alike, without_repeats
+from ptreecli.models.alike import OF_THE_DEPTH, check_alike, without_repeats
 from ptreecli.models.architectures import architecture
 from ptreecli.models.consistency import HEAD
 from ptreecli.models.labels import by_label
@@ -66,12 +66,10 @@ def run_recipe(
     opened = dict(zip(models, with_heads(by_label(spelled_alike(given))), strict=True))
     given = tokens.with_one_vocabulary(recipe.tokens, merged, opened, has_base=bool(recipe.base))
     check_unmerged(given)
-    settings, kinds = (
-        request.output.config,
-        {str((read_config(x) or {}).get("model_type")) for x in given},
-    )
+    settings = request.output.config
+    kinds = {str((read_config(each) or {}).get("model_type")) for each in given}
     if request.output.config_from is None and (not recipe.base or len(kinds) > 1):
-        check_alike(given, [*settings, "num_hidden_layers", "layer_types"])
+        check_alike(given, [*settings, *OF_THE_DEPTH])
     ready = dict(zip(merged, given, strict=True))
     arrays, parts = merged_layers(recipe, {model: ready[model] for model in listed}, seed)
     if recipe.dtype not in (None, "float32") and recipe.out_dtype not in (None, recipe.dtype):
