@@ -71,7 +71,7 @@ def formula_of(name, weights, dtype, size, first=0):
     """With the factors that it takes before the arrays, which are one more than the weights."""
     count = len(weights)
     seeds = [2**64 - 1 - n * 2**62 for n in range(count)]
-    drop = formulas.Drop([0.3, 1, 0.9][:count], [1 / 0.3, 1, 1][:count], seeds, (first + size,))
+    drop = formulas.Dropout([0.3, 1, 0.9][:count], [1 / 0.3, 1, 1][:count], seeds, (first + size,))
     thresholds = [np.float64([0, 1, 0.3][:count])[:, None]]
     return {
         "mean": (formulas.Mean([1, *map(abs, weights)], dtype), []),

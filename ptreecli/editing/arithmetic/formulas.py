@@ -79,7 +79,7 @@ def task_vectors(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:
         yield tuned if is_finite else np.where(tuned == base, 0, tuned - base)
 
 
-class Drop(NamedTuple):
+class Dropout(NamedTuple):
     """Whether an element is kept depends only on its place in `shape` and on its input's seed.
     What is kept is multiplied by its input's gain."""
 
@@ -102,7 +102,7 @@ class Drop(NamedTuple):
 
 
 def _terms(
-    weights: Sequence[float], least: Sequence[float], drop: Drop | None, window: Window
+    weights: Sequence[float], least: Sequence[float], drop: Dropout | None, window: Window
 ) -> tuple[bytes, int] | None:
     """The kernels' `Term` for each task vector, and the place of the window's first element."""
     count = len(weights)
@@ -118,7 +118,7 @@ class TaskArithmetic(NamedTuple):
 
     weights: Sequence[float]
     dtype: str
-    drop: Drop | None = None
+    drop: Dropout | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         vectors = task_vectors(blocks, self.dtype)
@@ -198,7 +198,7 @@ class Ties(NamedTuple):
     dtype: str
     normalize: bool = True
     scale: float = 1.0
-    drop: Drop | None = None
+    drop: Dropout | None = None
 
     def __call__(self, blocks: Iterator[Array], window: Window) -> Array:
         thresholds = self._least(next(blocks))

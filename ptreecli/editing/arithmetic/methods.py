@@ -208,7 +208,7 @@ def merged_array(method: Method, path: Path, leaves: Sequence[ArrayLeaf]) -> Arr
         name = Path.parse(tie) if tie else path  # Tied arrays must stay equal.
         seeds = [_seed_of(f"{method.seed} {n} {name}") for n in numbers]
         gains = [1 / density if method.rescale else 1 for density in densities]
-        drop = formulas.Drop(densities, gains, seeds, first.shape)
+        drop = formulas.Dropout(densities, gains, seeds, first.shape)
     formula: Formula
     if not used:
         used, formula = [first, as_leaf(np.zeros(spread))], formulas.Product()

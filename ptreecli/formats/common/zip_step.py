@@ -23,7 +23,7 @@ _CRC_FOLLOWS = 8
 _PADDING = struct.Struct("<2sH")  # An extra field, as PyTorch pads with: a tag and a length.
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     """A member that holds `head`, and then an array. If `packed`, narrow elements share bytes."""
 
     name: str
@@ -56,7 +56,7 @@ class WriteZip(Step):
     def __init__(
         self,
         file: str,
-        entries: Sequence[Entry],
+        entries: Sequence[ZipEntry],
         *,
         alignment: int = 1,
         tail: bytes = b"",

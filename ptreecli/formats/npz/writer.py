@@ -10,7 +10,7 @@ from ptreecli.engine.steps import Part, Session
 from ptreecli.errors import UsageError, warn
 from ptreecli.formats.common import flat
 from ptreecli.formats.common.plain_bytes import file_steps
-from ptreecli.formats.common.zip_step import Entry, WriteZip
+from ptreecli.formats.common.zip_step import WriteZip, ZipEntry
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.npz import header, walk_block
 from ptreecli.formats.writer import WriteOptions, Writer
@@ -49,7 +49,7 @@ class NpzWriter(_FileWriter):
         for name, (path, _) in named.items():
             _check(name, path, named)
         entries = [
-            Entry(name + header.SUFFIX, header.encode(x), Part(path, x, windows.whole(x.shape)))
+            ZipEntry(name + header.SUFFIX, header.encode(x), Part(path, x, windows.whole(x.shape)))
             for name, (path, x) in named.items()
         ]
         walk = walk_block.encode(flat.walk_text(contents))

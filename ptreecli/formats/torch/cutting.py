@@ -10,7 +10,7 @@ from ptreecli.arrays.dtypes import BY_TAG
 from ptreecli.engine.steps import Part, Session
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import parsing
-from ptreecli.formats.common.zip_step import Entry, WriteZip
+from ptreecli.formats.common.zip_step import WriteZip, ZipEntry
 from ptreecli.formats.companions import Companion
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.pickles.cutting import Keys, without_entries
@@ -66,7 +66,7 @@ class ArchiveWriter(Writer):
 
     def __init__(self, contents: Contents, options: WriteOptions) -> None:
         entries = [
-            Entry(name, part=Part(Path(name), leaf, ((0, leaf.size),)))
+            ZipEntry(name, part=Part(Path(name), leaf, ((0, leaf.size),)))
             for name, leaf in contents.tree.items()
         ]
         self.steps = [(Session(), WriteZip("", entries, alignment=64))]

@@ -18,7 +18,7 @@ from ptreecli.storage.store import Location
 from ptreecli.tree.paths import Key
 
 
-class Cut(NamedTuple):
+class MeshCut(NamedTuple):
     """A mesh dimension that cuts a tensor's axis. FSDP over tensor parallelism is `strided`: it
     cuts within each of so many parts, which the later dimensions have made."""
 
@@ -30,7 +30,7 @@ class Cut(NamedTuple):
 class LocalShard(NamedTuple):
     leaf: ArrayLeaf
     shape: Shape  # Of the whole tensor.
-    cuts: Sequence[Sequence[Cut]]  # For each axis, the coarsest first.
+    cuts: Sequence[Sequence[MeshCut]]  # For each axis, the coarsest first.
     is_later: bool  # It is not that of the mesh's first rank.
 
 
@@ -44,13 +44,13 @@ def local_shard(leaf: Any, shape: Shape, spec: Any, meter: Meter) -> LocalShard 
     coordinate = fields(about.get("mesh")).get("_coordinate_on_dim")
     if not isinstance(leaf, ArrayLeaf) or coordinate is None:
         return None
-    cuts: list[list[Cut]] = [[] for _ in shape]
+    cuts: list[list[MeshCut]] = [[] for _ in shape]
     placed = zip(about["placements"], integers(coordinate), strict=True)
     for dimension, (placement, place) in enumerate(placed):
         kind, given = placement.name.rpartition(".")[2], fields(placement)
         if kind in ("Shard", "_StridedShard"):
             (factor,) = integers([given.get("split_factor", 1)])
-            cuts[given["dim"]].append(Cut(dimension, place, factor))
+            cuts[given["dim"]].append(MeshCut(dimension, place, factor))
         elif kind != "Replicate":
             return None
     orders = [list(integers(entry.arguments[1])) for entry in about.get("shard_order") or ()]
@@ -96,7 +96,7 @@ def whole_tensor(origin: Location, shards: Sequence[LocalShard]) -> ArrayLeaf | 
     return whole
 
 
-def _share(extent: int, cuts: Sequence[Cut], counts: Sequence[int]) -> int:
+def _share(extent: int, cuts: Sequence[MeshCut], counts: Sequence[int]) -> int:
     """What `torch.chunk` leaves of an axis, cut after cut. Shards of other sizes were cut in the
     other order, and hold rows of several blocks."""
     for cut, count in zip(cuts, counts, strict=True):

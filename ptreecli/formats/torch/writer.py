@@ -8,7 +8,7 @@ from typing import Any
 from ptreecli.arrays import windows
 from ptreecli.engine.steps import Part, Session
 from ptreecli.errors import UsageError, blaming
-from ptreecli.formats.common.zip_step import Entry, WriteZip
+from ptreecli.formats.common.zip_step import WriteZip, ZipEntry
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.layout import models_in, plan_files
 from ptreecli.formats.folder.names import TORCH
@@ -77,8 +77,8 @@ def _archive(file: str, value: Any, arrays: Sequence[tuple[Path, ArrayLeaf]]) ->
     stored = [(path, leaf) for path, leaf in arrays if leaf not in ties]
     keys = {leaf: str(number) for number, (_, leaf) in enumerate(stored)}
     program = pickled(value, lambda leaf: keys[ties.get(leaf, leaf)])
-    entries = [Entry("archive/data.pkl", program), Entry("archive/byteorder", b"little")]
+    entries = [ZipEntry("archive/data.pkl", program), ZipEntry("archive/byteorder", b"little")]
     for path, leaf in stored:
         part = Part(path, leaf, windows.whole(leaf.shape))
-        entries.append(Entry(f"archive/data/{keys[leaf]}", part=part, packed=True))
-    return WriteZip(file, [*entries, Entry("archive/version", b"3\n")], alignment=_ALIGNMENT)
+        entries.append(ZipEntry(f"archive/data/{keys[leaf]}", part=part, packed=True))
+    return WriteZip(file, [*entries, ZipEntry("archive/version", b"3\n")], alignment=_ALIGNMENT)
