@@ -15,9 +15,11 @@ from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import (
     CONFIG,
+    DTYPE_KEYS,
     QUANTIZATION_KEY,
     Config,
     read_config,
+    sections,
     with_config,
 )
 from ptreecli.lazy.leaf import ArrayLeaf, Named
@@ -91,7 +93,8 @@ def quantized(contents: Contents, name: str) -> Contents:
         raise UsageError(f"`quantize` {name} {what}", hint=f"Use one of {', '.join(PRESETS)}.")
     (config, arrays), preset = _plain_model(contents), PRESETS[name]
     if not (model := architecture(config)):
-        kind = config.get("model_type") or config.get("architecture")  # The second is timm's.
+        keys = "model_type", "architecture", "_class_name"  # Of transformers, timm and diffusers.
+        kind = next(filter(None, map(config.get, keys)), None)
         message = f"cannot tell the linear layers of the model type {kind!r}"
         raise UsageError(message, hint="Name a quantised release of it with `quantize_like`.")
     if not (chosen := _linear(model, arrays, preset.scheme)):
@@ -103,6 +106,11 @@ def quantized(contents: Contents, name: str) -> Contents:
         refuse("unloadable", message, hint="Make it smaller with `cast` bf16 instead.", file=CONFIG)
     if any(each.expert is not None for weight in chosen for each in model.read(weight)):
         preset = _FOR_EXPERTS.get(name, preset)
+        if name == "nvfp4":
+            message = (
+                "transformers ignores the second scale of nvfp4 experts, and computes nonsense"
+            )
+            refuse("unloadable", message, hint="Use `quantize` mxfp4 or int4.", file=CONFIG)
     scheme, suffixes = preset.scheme, _SUFFIXES | {"codes": "_packed" * ("pack" in preset.format)}
     schemes = dict.fromkeys(chosen, scheme)
     if preset.format == "fp8":
@@ -118,7 +126,7 @@ def quantized(contents: Contents, name: str) -> Contents:
     config[QUANTIZATION_KEY] = _declaration(
         preset, [*dict.fromkeys(ignored + _unstored(model, arrays))]
     )
-    return with_config(contents, config).replace(tree=from_names(stored), original=None)
+    return _model_of(contents, config, stored, schemes)
 
 
 def quantized_like(contents: Contents, release: Contents) -> Contents:
@@ -167,8 +175,18 @@ def quantized_like(contents: Contents, release: Contents) -> Contents:
         if key in each
     }
     files = {name: file for name, file in release.files.items() if SIDE_FILES.fullmatch(name)}
-    contents = with_config(contents.with_files(files), config)
-    return contents.replace(tree=from_names(stored), original=None)
+    return _model_of(contents.with_files(files), config, stored, schemes)
+
+
+def _model_of(
+    contents: Contents, config: Config, stored: Named, schemes: Mapping[str, Scaled]
+) -> Contents:
+    # Loaders unpack FP4 to bfloat16, and fail in a forward pass if the rest has another dtype.
+    if any((each.code.kind, each.code.bits) == ("float", 4) for each in schemes.values()):
+        for section in sections(config):
+            stated = [key for key in DTYPE_KEYS if key in section]
+            section |= dict.fromkeys(stated or DTYPE_KEYS[:1] * (section is config), "bfloat16")
+    return with_config(contents, config).replace(tree=from_names(stored), original=None)
 
 
 def _plain_model(contents: Contents) -> tuple[Config, dict[str, ArrayLeaf]]:

@@ -64,7 +64,8 @@ def assert_runs_like_its_plain_form(path, tolerance=0.08):
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 @pytest.mark.parametrize("scheme", ERRORS)
 def test_each_scheme_loads_with_ptrees_own_weights(models, tmp_path, scheme, kind):
-    report = pt.convert(models / kind, out := tmp_path / "out", quantize=scheme).quantization
+    out, allow = tmp_path / "out", ["unloadable"] * ((kind, scheme) == ("experts", "nvfp4"))
+    report = pt.convert(models / kind, out, quantize=scheme, allow=allow).quantization
     ours, codes = tensors(plain(out)), tensors(out)
     before = {
         n: x
@@ -94,6 +95,22 @@ def test_each_scheme_loads_with_ptrees_own_weights(models, tmp_path, scheme, kin
     assert_equal(dict(dequantized.state_dict()), dict(wanted.state_dict()))
     found, wanted = load(out)(TOKENS).logits.float(), wanted(TOKENS).logits.float()
     assert (found - wanted).norm() <= (0.08 if "8" in scheme else 0) * wanted.norm()
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), [("mxfp4", torch.float32), ("nvfp4", torch.float16)])
+def test_fp4_runs_as_it_is_loaded_whatever_the_dtype_was(tmp_path, scheme, dtype):
+    tiny().to(dtype).save_pretrained(source := tmp_path / "in")
+    pt.convert(source, tmp_path / "out", quantize=scheme)
+    pt.convert(source, tmp_path / "like", quantize_like=tmp_path / "out")
+    assert_runs_like_its_plain_form(tmp_path / "out", 0)
+    assert_runs_like_its_plain_form(tmp_path / "like", 0)
+
+
+def test_nvfp4_experts_are_refused_for_a_scheme_that_runs(ptree, refused, models, tmp_path):
+    command = "convert", models / "experts", (out := tmp_path / "out"), "--quantize"
+    assert "mxfp4" in refused("unloadable", out, *command, "nvfp4")
+    ptree(*command, "mxfp4")
+    assert_runs_like_its_plain_form(out, 0)
 
 
 def test_layers_that_a_server_fuses_share_nvfp4s_second_scale(models, tmp_path):
