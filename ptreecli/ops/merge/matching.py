@@ -16,6 +16,7 @@ from ptreecli.models.spelling import spelled_alike
 from ptreecli.models.tied import with_heads
 from ptreecli.models.tokenizer import Tokenizer
 from ptreecli.models.vocabulary import by_token, differ
+from ptreecli.ops.merge.new_head import with_tuned_head
 from ptreecli.ops.open import Where
 from ptreecli.ops.write.model_folder import open_supplier
 from ptreecli.refusals import refuse
@@ -30,7 +31,10 @@ def for_arithmetic(
     check_unmerged(inputs)
     _check_gguf_tokens(inputs)
     source = None if config_from is None else open_supplier(locate(config_from)).contents
-    inputs = with_heads(by_label(spelled_alike(inputs), source))
+    inputs = spelled_alike(inputs)
+    if method.has_base:
+        inputs = with_tuned_head(inputs[0], by_label(inputs[1:], source), method.weights)
+    inputs = with_heads(by_label(inputs, source))
     source = source if source and differ(inputs) and Tokenizer(source) else None
     return by_token(inputs, has_base=method.has_base, weights=method.weights, source=source)
 
