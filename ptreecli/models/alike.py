@@ -11,8 +11,15 @@ from typing import Any
 
 from ptreecli.errors import DamageError, FormatError
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.beside import is_training_state, kind_of
-from ptreecli.formats.folder.config import CONFIG, MODULES, Config, config_if_sound, read_config
+from ptreecli.formats.folder.beside import is_of_the_step, kind_of
+from ptreecli.formats.folder.config import (
+    CONFIG,
+    CONFIGS,
+    MODULES,
+    Config,
+    config_if_sound,
+    read_config,
+)
 from ptreecli.formats.folder.layout import models_in
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.tokenizer import GENERATION_CONFIG
@@ -24,7 +31,11 @@ _INERT = re.compile(
     r"|drop|init_|initializer|dtype|version|cache|token_id|vocab_size|tie_word|loss_coef|jitter"
     r"|pretraining_tp|name_or_path|problem_type|gradient_checkpointing|\.\d+$"
 )
-_OF_SAVING = re.compile(r"_.*|output_(attentions|hidden_states)|transformers_version|use_cache")
+_OF_SAVING = re.compile(
+    r"_(?!class_name).*|output_(attentions|hidden_states)|transformers_version|use_cache"
+    r"|is_local|local_files_only|name_or_path"
+)
+_SAVED_ANEW = (*CONFIGS, GENERATION_CONFIG, "tokenizer_config.json")
 _PLACE = re.compile(r"^(feature_extractor|image_processor)\.|\.(shortest_edge|height)$")
 OF_THE_DEPTH = ("num_hidden_layers", "layer_types")  # Where only some layers are taken from each.
 _FAMILY = "general.architecture"
@@ -56,7 +67,7 @@ def without_repeats(inputs: Sequence[Contents]) -> list[Contents]:
     for each in inputs:
         same = [key for key in each.files if result and _says_the_same(inputs[0], each, key)]
         each = each.with_files({}, same)
-        state = filter(is_training_state, each.files)
+        state = filter(is_of_the_step, each.files)
         result.append(each.without_files(state, "training cannot resume from merged weights"))
     return result
 
@@ -64,7 +75,7 @@ def without_repeats(inputs: Sequence[Contents]) -> list[Contents]:
 def _says_the_same(first: Contents, other: Contents, key: str) -> bool:
     name = key.rpartition("/")[2]
     is_module = MODULES in first.files and re.match(r"[1-9]|modules|.*sentence_", key)
-    if name in (CONFIG, GENERATION_CONFIG) and key in first.files and not is_module:
+    if name in _SAVED_ANEW and key in first.files and not is_module:
         with suppress(DamageError, FormatError):
             ours, theirs = (read_config(each, key) or {} for each in (first, other))
             keys = [k for k in ours | theirs if not _OF_SAVING.fullmatch(k)]

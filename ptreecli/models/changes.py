@@ -9,10 +9,11 @@ from typing import Any
 
 from ptreecli.formats.folder.config import Config
 from ptreecli.lazy.leaf import Named
-from ptreecli.models.architectures import Tensor
+from ptreecli.models.architectures import Tensor, is_in_layer
 from ptreecli.models.consistency import expected, is_usual, known_tensors, stored_sizes
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import stacks
+from ptreecli.units import some
 
 NEVER_READ = re.compile(
     r"(rotary_emb\.inv_freq|position_ids|masked_bias|num_batches_tracked|\.att\w*n\.bias"
@@ -23,6 +24,7 @@ NEVER_READ = re.compile(
 def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterator[str]:
     """`old` was true of `before`. Is `new` then true of `after`?"""
     changes = _Changes(Keys(old), Keys(new), before, after)
+    yield from changes.behind()
     is_adapter = "peft_type" in new  # Its config has the rank, and few names.
     kinds = {
         "of another shape than the config gives": changes.reshaped(),
@@ -50,6 +52,19 @@ class _Changes:
 
     def _is_changed(self, paths: tuple[str, ...]) -> bool:
         return any(self._new.spelled(path) in self._changed for path in paths)
+
+    def behind(self) -> Iterator[str]:
+        """A head or its bias is easily forgotten where the embedding is resized."""
+        sizes = {
+            name: (self._before[name].shape[axis:][:1], leaf.shape[axis:][:1])
+            for name, leaf in self._after.items()
+            if name in self._before and not is_in_layer(name)
+            for axis in {each.vocabulary_axis for each in self._read(name)}
+            if axis is not None
+        }
+        for (old, new), name in {x: n for n, x in sizes.items() if all(x) and x[0] != x[1]}.items():
+            if kept := some([each for each, pair in sizes.items() if pair == (old, old)], 3):
+                yield f"the vocabulary is {new[0]:,} in {name}, but still {old[0]:,} in {kept}"
 
     def reshaped(self) -> Iterator[str]:
         before, after = self._before, self._after

@@ -183,9 +183,10 @@ def without_broken_state(contents: Contents) -> Contents:
     files, original = model_files(contents), contents.unedited
     state = [*filter(beside.is_training_state, files)]
     if any(map(beside.is_optimiser, original.files)) and not any(map(beside.is_optimiser, files)):
-        return contents.without_files(state, "training cannot resume without the optimiser")
-    if state and contents.named != original.named:
-        return contents.without_files(state, "training cannot resume from weights that were edited")
+        contents = contents.without_files(state, "training cannot resume without the optimiser")
+    step = [*filter(beside.is_of_the_step, model_files(contents))]
+    if step and contents.named != original.named:
+        return contents.without_files(step, "training cannot resume from weights that were edited")
     return contents
 
 

@@ -161,3 +161,42 @@ def test_edited_weights_get_no_trainer_state_and_no_word_of_download_notes(ptree
         [lost] = json.loads(result.out)["left_out"]
         assert lost["name"].endswith("scheduler.pt")
         assert not (tmp_path / name / "scheduler.pt").exists()
+
+
+def test_accelerates_second_model_is_no_stray_and_is_not_passed_off_as_merged(ptree, tmp_path):
+    for n, step in enumerate([tmp_path / "checkpoint_0", tmp_path / "checkpoint_1"]):
+        step.mkdir()
+        torch.save({}, step / "optimizer.bin")
+        for name in ("model", "model_1"):
+            save_file({"w": torch.full((2,), float(n))}, step / f"{name}.safetensors")
+    assert not ptree("convert", step, tmp_path / "copy", "--to=safetensors").err
+    assert load_file(tmp_path / "copy/model_1.safetensors")["w"].tolist() == [1, 1]
+    mean = ["merge", tmp_path / "checkpoint_0", step, "--average", "-o"]
+    for name, job in {"mean": mean, "half": ["convert", "--cast=f16", step]}.items():
+        assert (
+            "left out model_1.safetensors" in ptree(*job, tmp_path / name, "--to=safetensors").err
+        )
+        assert [each.name for each in (tmp_path / name).iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("key", "is_named"), [("is_local", False), ("padding_side", True)])
+def test_a_pipelines_notes_of_where_it_was_loaded_from_are_no_loss(ptree, tmp_path, key, is_named):
+    parts = {"text_encoder": ["transformers", "BertModel"], "tokenizer": ["transformers", "Bert"]}
+    for name, settings in {"a": {}, "b": {key: "left"}}.items():
+        bert().save_pretrained(tmp_path / name / "text_encoder")
+        index = parts | {"_name_or_path": name}
+        filled(
+            tmp_path / name,
+            {"model_index.json": index, "tokenizer/tokenizer_config.json": settings},
+        )
+    said = ptree("merge", tmp_path / "a", tmp_path / "b", "--average", "-o", tmp_path / "out").err
+    assert ("tokenizer" in said) == is_named and "model_index" not in said
+
+
+def test_the_bias_that_a_grown_vocabulary_leaves_behind_is_named(ptree, refused, tmp_path):
+    model = transformers.BertForMaskedLM(bert().config)
+    command = "convert", saved(tmp_path / "in", model), (out := tmp_path / "out")
+    command += "--to=safetensors", "--pad=**.word_embeddings=64"
+    assert "in cls.predictions.bias" in refused("stale-config", out, *command)
+    ptree(*command, "--pad=cls.predictions.bias=64")
+    assert loaded(type(model), out)(TOKENS).logits.shape[-1] == 64

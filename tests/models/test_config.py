@@ -139,7 +139,7 @@ class TestNamesAndShapes:
     def test_the_vocabulary_waits_for_the_bias_of_the_logits(self, model, convert):
         arrays = {"model.shared.weight": normal((10, 4)), "final_logits_bias": normal((1, 10))}
         filled(model, {"model.safetensors": arrays, "config.json": CONFIG | {"model_type": "bart"}})
-        with pytest.raises(RefusalError, match="another shape"):
+        with pytest.raises(RefusalError, match="still 10 in final_logits_bias"):
             convert(model, pad="model.shared.weight=16")
         both = ["model.shared.weight=16", "final_logits_bias=1,16"]
         assert convert(model, pad=both)[0]["vocab_size"] == 16

@@ -46,6 +46,11 @@ def is_training_state(key: str) -> bool:
     return bool(_TRAINING.fullmatch(key))
 
 
+def is_of_the_step(key: str) -> bool:
+    """The state, or one of accelerate's further models. Edits and merges reach neither."""
+    return is_training_state(key) or bool(_FURTHER_MODEL.fullmatch(key))
+
+
 def is_optimiser(key: str) -> bool:
     return bool(re.fullmatch(_OPTIMISER, key.partition("/")[0]))
 
@@ -76,7 +81,7 @@ def describe(checkpoint: Checkpoint, probe: Probe) -> None:
     def home_of(key: str) -> str | None:
         if owns(key) or key.partition("/")[0] in passed:
             return None
-        is_state = is_training_state(key) or (parts and _FURTHER_MODEL.fullmatch(key))
+        is_state = is_of_the_step(key) if parts else is_training_state(key)
         return HOME if is_state or key in loaded else None
 
     checkpoint.home_of = home_of
@@ -113,12 +118,13 @@ def check_leftovers(checkpoint: Checkpoint, probe: Probe, weights: Weights) -> I
         yield from _check_unused_index(checkpoint, probe, weights, weights.index_file)
         return
     siblings = {name for each in shard_families(filter(owns, weights.shards)) for name in each}
+    is_step = any(map(is_training_state, probe.files))
     strays = [
         name
         for each in weights_among(probe.files)
         if each[:3] == weights[:3] or (each.suffix == SAFETENSORS and not each.is_standard)
         for name in each.files
-        if not owns(name) and name != each.index_file
+        if not owns(name) and name != each.index_file and not (is_step and is_of_the_step(name))
     ]
     for name in strays:
         if name in siblings:
