@@ -70,3 +70,21 @@ def test_heads_with_numbered_parts_are_not_quantised(ptree, detr, tmp_path):
     stored = load_file(tmp_path / "out/model.safetensors")
     assert stored["model.decoder.layers.0.fc1.weight"].dtype == torch.int8
     assert stored["bbox_predictor.layers.0.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("method", ["task", "ties", "dare"])
+@pytest.mark.parametrize("norms", [torch.nn.utils, torch.nn.utils.parametrizations])
+def test_a_spectral_norm_still_bounds_a_merged_layer(ptree, tmp_path, norms, method):
+    torch.manual_seed(0)
+    layer, x = norms.spectral_norm(torch.nn.Linear(16, 16)), torch.ones(1, 16)
+    for name in ("base", "a", "b"):
+        torch.save(layer.state_dict(), tmp_path / f"{name}.pt")
+        for weight in layer.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        for _ in range(200):
+            layer(x)
+    inputs = tmp_path / "a.pt", tmp_path / "b.pt", "--base", tmp_path / "base.pt"
+    ptree("merge", *inputs, "--method", method, "-o", tmp_path / "out.pt")
+    layer.load_state_dict(torch.load(tmp_path / "out.pt"))
+    layer.eval()(x)
+    assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, abs=0.03)

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.bits import bytes_of
 from ptreecli.arrays.deferred import np
 from ptreecli.editing.arithmetic import formulas, scaling
-from ptreecli.editing.arithmetic.roles import is_counter, is_random_key, is_statistic, lora_factors
+from ptreecli.editing.arithmetic.roles import (
+    is_counter,
+    is_random_key,
+    is_singular_vector,
+    is_statistic,
+    lora_factors,
+)
 from ptreecli.editing.quantized import check_plain, is_matrix
 from ptreecli.errors import UsageError
 from ptreecli.lazy.derived import StatisticArray
@@ -140,15 +146,17 @@ def combine(
     columns = _aligned(frame, inputs, "average" if method.name == "average" else "merge")
     computed: list[Path] = []
     copied: list[Path] = []
+    names = set(map(str, columns))
 
     def visit(path: Path, _: Any) -> Any:
         leaves = columns[path]
         if all(map(_is_weight, leaves)) and not is_counter(path, leaves[0]):
             computed.append(path)
             own = method_at(path) if method_at else method
-            if own.name in ("task", *_RANDOM) and is_statistic(path):
-                # Beyond the inputs' values a variance may be negative, and its root is NaN.
-                shares = [max(weight, 0) for weight in own.weights]
+            is_measured = own.name != "ties" and is_statistic(path)
+            if own.name in _ON_VECTORS and (is_measured or is_singular_vector(path, names)):
+                # Beyond the inputs' values a variance may be negative, and a unit vector is none.
+                shares = [max(weight, 0) for weight in own.shares]
                 own = Method("average", [max(1 - sum(shares), 0), *shares])
             return merged_array(own, path, leaves)
         _check_equal(path, leaves)

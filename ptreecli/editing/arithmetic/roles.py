@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from ptreecli.arrays.dtypes import BY_NAME
@@ -33,6 +33,14 @@ def is_counter(path: Path, array: Any) -> bool:
 def is_statistic(path: Path) -> bool:
     """Those of a batch norm, and Adam's mean squares. They were measured, and not trained."""
     return _STATISTIC.search(str(path)) is not None
+
+
+def is_singular_vector(path: Path, names: Container[str]) -> bool:
+    """Of a spectral norm, which divides by what they give. A weight norm has a `weight_v` too."""
+    name = str(path)
+    return name.endswith(("._u", "._v")) or (
+        name[-2:] in ("_u", "_v") and f"{name[:-1]}orig" in names
+    )
 
 
 def _is_setting(path: Path, array: Any) -> bool:
