@@ -220,3 +220,19 @@ def test_an_infinite_scalar_is_no_divergence(optimiser, tmp_path):
     assert pt.validate(saved(tmp_path / "a", state), finite=True, strict=True).ok
     for n, bad in enumerate([math.nan, np.float32("nan"), np.full(2, np.inf)]):
         assert not pt.validate(saved(tmp_path / str(n), state | {"x": bad}), finite=True).ok
+
+
+def test_a_new_optimiser_gets_its_moments_from_an_orbax_run(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    old, new = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+    old.step()
+    losses = {"by_step": {10: 0.5, -1: 0.25}, "by_name": {"10": 0.5}}
+    with pt.Run(tmp_path, format="orbax") as run:
+        run.save(1, {"w": weight, "adam": old.state_dict(), **losses})
+        state = run.load(into={"w": weight, "adam": new.state_dict(), "by_step": {}, "by_name": {}})
+    new.load_state_dict(state["adam"])
+    torch.testing.assert_close(new.state[weight], old.state[weight], rtol=0, atol=0)
+    assert losses.items() <= state.items()
+    theirs = ocp.PyTreeCheckpointer().restore(tmp_path / "1/state"), v1.load(tmp_path / "1")
+    assert [each["by_step"] for each in theirs] == [{"10": 0.5, "-1": 0.25}] * 2

@@ -48,6 +48,10 @@ class _Stored(NamedTuple):
     type: str
 
 
+class _IntegerKey(int):
+    """A dict's, as opposed to a position in a list."""
+
+
 def _is_side_file(key: str) -> bool:
     own = key in files.OWN_FILES or key.startswith(f"{files.ARRAY_METADATA}/process_")
     return own or ocdbt.is_database_file(key)
@@ -311,6 +315,8 @@ def _key(segment: dict[str, Any]) -> Key:
         raise ValueError(f"the key type {segment['key_type']!r}")
     if not isinstance(segment["key"], str | int):
         raise ValueError(f"the key {segment['key']!r}")
+    if segment.get(files.INTEGER_FLAG):
+        return _IntegerKey(segment["key"])
     return int(segment["key"]) if segment["key_type"] == files.POSITION else str(segment["key"])
 
 
@@ -327,8 +333,8 @@ def _nest(entries: list[tuple[Path, Any]], depth: int) -> Any:
         if len(entry[0].keys) > depth:
             groups.setdefault(entry[0].keys[depth], []).append(entry)
     children = {key: _nest(group, depth + 1) for key, group in groups.items()}
-    if all(isinstance(key, str) for key in children):
-        return children
+    if all(isinstance(key, str | _IntegerKey) for key in children):
+        return {key if isinstance(key, str) else int(key): x for key, x in children.items()}
     places = {key for key in children if isinstance(key, int)}
     if places != set(range(len(places))):
         where = Path.of(entries[0][0].keys[:depth]).quoted()

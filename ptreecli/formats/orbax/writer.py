@@ -185,8 +185,7 @@ class _Tree:
         stored = kind in ("np.ndarray", "scalar", "string")
         self._entries[entry_name] = {
             "key_metadata": [
-                {"key": str(key), "key_type": positions.key_type(path.keys[:depth])}
-                for depth, key in enumerate(path.keys)
+                positions.segment(path.keys[:depth], key) for depth, key in enumerate(path.keys)
             ],
             "value_metadata": {"value_type": kind, "skip_deserialize": not stored},
         }
@@ -210,10 +209,13 @@ class _Positions:
     def __init__(self, tree: Any) -> None:
         self._branches: dict[tuple[Key, ...], Any] = {(): open_node(tree)}
 
-    def key_type(self, parent: tuple[Key, ...]) -> int:
+    def segment(self, parent: tuple[Key, ...], key: Key) -> dict[str, Any]:
         if parent not in self._branches:
             self._branches[parent] = open_node(self._branches[parent[:-1]].children[parent[-1]])
-        return files.POSITION if self._branches[parent].kind in ("list", "tuple") else files.KEY
+        if self._branches[parent].kind in ("list", "tuple"):
+            return {"key": str(key), "key_type": files.POSITION}
+        flag = {files.INTEGER_FLAG: True} if isinstance(key, int) else {}
+        return {"key": str(key), "key_type": files.KEY, **flag}
 
 
 def _value_type(leaf: Any, path: Path) -> str:
