@@ -62,6 +62,7 @@ class Loss(NamedTuple):
 
 def refuse_losses(counts: Mapping[Loss, int]) -> None:
     for (overflowed, dtype, label, size), count in sorted(counts.items(), reverse=True):
+        wider = "f64" if dtype in ("bfloat16", "float32") else "bf16"
         if overflowed:
             hint = "Choose a type with more range, such as bf16 or f32, with `cast`."
             refuse("overflow", f"{label}: some values are out of the range of {dtype}", hint=hint)
@@ -71,7 +72,7 @@ def refuse_losses(counts: Mapping[Loss, int]) -> None:
             refuse("integer-cast", message, hint=hint)
         elif _SECOND_MOMENT.search(label):
             message = f"{label}: {dtype} would round values to zero that an optimiser divides by"
-            refuse("underflow", message, hint="Cast to bf16, or `drop` the optimiser's state.")
+            refuse("underflow", message, hint=f"Cast to {wider}, or `drop` the optimiser's state.")
         elif count > _MOST_FLUSHED * size and "bias" not in label:
             message = f"{label}: {dtype} would round nearly all values to zero"
-            refuse("underflow", message, hint="Cast to bf16, or scale weights with `quantize`.")
+            refuse("underflow", message, hint=f"Cast to {wider}, or scale weights with `quantize`.")

@@ -33,6 +33,7 @@ from ptreecli.tree.paths import Path
 from ptreecli.tree.stored import leaves
 
 _KERNEL_TYPES = ("bf16", "f16", "f32")
+_SAME_RANGE = ("f32", "bf16")
 
 
 class ArrayLeaf(Shaped):
@@ -334,7 +335,9 @@ class ElementwiseArray(ArrayLeaf):
             self._note(False, count_lost(exact, out), scratch)
 
     def _note(self, overflowed: bool, count: int, scratch: Scratch) -> None:
-        if count:
+        # bfloat16 has the range of float32. It flushes only denormals, at which the moments of a
+        # dead unit get stuck.
+        if count and (overflowed or (self.inputs[0].element.tag, self.element.tag) != _SAME_RANGE):
             scratch.losses[Loss(overflowed, self.element.name, self._label, self.size)] += count
 
 

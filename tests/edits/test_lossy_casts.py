@@ -133,3 +133,16 @@ def test_arithmetic_that_overflows_is_refused_but_a_mask_is_not(refused, tmp_pat
     base, tuned = saved(tmp_path / "base", base), saved(tmp_path / "tuned", tuned)
     how = ("--method", method, "--base", base, "--weights", 3, *["--density", 1] * len(options))
     refused("overflow", out, "merge", tuned, *how, "-o", out)
+
+
+def test_the_moments_of_a_dead_unit_are_cast_to_bfloat16(ptree, tmp_path):
+    weight = torch.nn.Parameter(torch.ones(4))
+    adam = torch.optim.Adam([weight], betas=(0.9, 0.9))
+    for step in range(1200):
+        weight.grad = torch.full([4], float(step == 0))
+        adam.step()
+    moments = {name: adam.state[weight][name] for name in ("exp_avg", "exp_avg_sq")}
+    assert all(each.all() and not each.bfloat16().any() for each in moments.values())
+    ptree("convert", saved(tmp_path / "in", moments), tmp_path / "out.pt", "--cast", "bf16")
+    halves = {name: each.bfloat16() for name, each in moments.items()}
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), halves, rtol=0, atol=0)
