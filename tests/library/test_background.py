@@ -108,3 +108,17 @@ def test_saves_in_flight_do_not_share_the_memory_that_an_earlier_one_left(tmp_pa
     for each in [pt.save(tmp_path / str(n), x, background=True) for n, x in enumerate(trees)]:
         each.result()
     assert_same([pt.load(tmp_path / str(n)) for n in range(4)], trees)
+
+
+def test_a_lazy_tree_is_as_it_was_after_its_save(tmp_path):
+    pt.save(tmp_path / "in", {"a": np.ones(2)})
+    own = np.full(2, 2.0)
+    tree = pt.edits.concat({**pt.open(tmp_path / "in").tree, "b": own}, ["a", "b"], "c")
+    tree = pt.edits.pad(pt.edits.combine([tree, tree], "average"), "c", [5])
+    saving = pt.save(tmp_path / "first", tree, background=True)
+    own[:] = 3
+    saving.result()
+    pt.save(tmp_path / "other", {"x": np.full(16, 9.0)}, background=True).result()
+    pt.save(tmp_path / "second", tree)
+    assert pt.load(tmp_path / "first")["c"].tolist() == [1, 1, 2, 2, 0]
+    assert pt.load(tmp_path / "second")["c"].tolist() == [1, 1, 3, 3, 0]

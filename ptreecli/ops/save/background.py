@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures.thread
 import contextvars
+import copy
 import functools
 import itertools
 import mmap
@@ -19,10 +20,11 @@ from typing import Any
 from ptreecli.arrays import windows
 from ptreecli.arrays.deferred import Array, np
 from ptreecli.engine.executor import Executor
-from ptreecli.lazy.leaf import arrays_of
+from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.ops.load.read import read_into
 from ptreecli.tree.paths import Path
+from ptreecli.tree.stored import map_leaves
 
 THREADS = min(max(os.cpu_count() or 1, 2), 16)  # More than cores only hold training up.
 
@@ -74,10 +76,29 @@ def settle(saving: Saving) -> None:
         saving.result()
 
 
+def detached(tree: Any) -> Any:
+    """A snapshot changes the leaves in memory, so those below the caller's lazy ones are copied."""
+    copies: dict[int, Any] = {}
+
+    def own(_: Path, leaf: Any) -> Any:
+        sources = [*leaf.sources()] if isinstance(leaf, ArrayLeaf) and leaf.inputs else []
+        if not any(isinstance(each, HeldArray) for each in sources):
+            return leaf
+        for each in sources:
+            copies.setdefault(id(each), copy.copy(each) if isinstance(each, HeldArray) else each)
+        return copy.deepcopy(leaf, copies)
+
+    return map_leaves(tree, own)
+
+
+def _held(tree: Any) -> list[HeldArray]:
+    sources = (each for _, leaf in arrays_of(tree) for each in leaf.sources())
+    return [leaf for leaf in sources if isinstance(leaf, HeldArray)]
+
+
 def _take_snapshot(tree: Any) -> mmap.mmap | None:
     """Give the arrays in memory shards that their owner cannot change. Tied ones share theirs."""
-    sources = (each for _, leaf in arrays_of(tree) for each in leaf.sources())
-    held = [leaf for leaf in sources if isinstance(leaf, HeldArray)]
+    held = _held(tree)
     distinct = {id(leaf.pieces): leaf for leaf in held}
     copies: dict[int, dict[Any, Any]] = {key: {} for key in distinct}
     memory = None
@@ -112,18 +133,17 @@ def _copied(shards: list[tuple[HeldArray, windows.Window]]) -> tuple[list[Array]
             memory.madvise(mmap.MADV_HUGEPAGE)
     arrays, targets, whole = [], {}, np.frombuffer(memory, np.uint8)
     for n, ((leaf, window), start, size) in enumerate(zip(shards, starts, sizes, strict=True)):
-        copy = whole[start : start + size].view(leaf.dtype).reshape(windows.extents(window))
+        part = whole[start : start + size].view(leaf.dtype).reshape(windows.extents(window))
         arrays.append((path := Path(n), leaf))
-        targets[path] = {window: copy}
+        targets[path] = {window: part}
     read_into(arrays, targets, Executor(jobs=THREADS))
-    return [copy for each in targets.values() for copy in each.values()], memory
+    return [part for each in targets.values() for part in each.values()], memory
 
 
 def _drop_snapshot(tree: Any, memory: mmap.mmap | None) -> None:
     """Free the copies now, since a traceback may keep the tree alive for long."""
-    for _, leaf in arrays_of(tree):
-        if isinstance(leaf, HeldArray):
-            leaf.pieces = leaf.pieces._replace(shards={})
+    for leaf in _held(tree):
+        leaf.pieces = leaf.pieces._replace(shards={})
     if memory is not None:
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_FREE)  # The system takes the pages back if it needs them.

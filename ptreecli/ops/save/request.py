@@ -12,7 +12,7 @@ from ptreecli.findings import left_out_lines
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.memory import HeldArray
 from ptreecli.ops.open import Where
-from ptreecli.ops.save.background import THREADS, Saving
+from ptreecli.ops.save.background import THREADS, Saving, detached
 from ptreecli.ops.save.collective import Revise, run_together
 from ptreecli.ops.write.job import Job, PlannedJob, run_job
 from ptreecli.ops.write.write import Output, checked_job
@@ -31,8 +31,9 @@ class Save(NamedTuple):
         output, resources = self.output, self.output.resources
         if not locate(self.path).store.remote:
             output = output._replace(resources=resources._replace(jobs=THREADS))
-        later = self._replace(path=fixed_path(self.path), output=output)
-        return Saving(self.contents.tree, later.run)
+        contents = self.contents.replace(tree=detached(self.contents.tree))
+        later = self._replace(contents=contents, path=fixed_path(self.path), output=output)
+        return Saving(contents.tree, later.run)
 
     def run(self) -> None:
         planned = self._run(checked_job(self.contents, self.path, self.output))
