@@ -8,9 +8,11 @@ from ptreecli.arrays.deferred import np
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config, with_config
 from ptreecli.lazy.gathered import GatheredArray
+from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.models.architectures import architecture
 from ptreecli.refusals import refuse
 from ptreecli.tree import surgery
+from ptreecli.tree.paths import Path
 
 Rows = dict[str, str]  # The number of each label, as a config spells it.
 
@@ -25,6 +27,28 @@ def by_label(inputs: Sequence[Contents], source: Contents | None = None) -> list
                 each = _ordered_as(each, other)
         result.append(each)
     return result
+
+
+def check_overwritten(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
+    """The last head wins, and the first config would name its rows."""
+    having = [each for each in inputs if _names(each) and _has_head(each)]
+    first = next((each for each in inputs if CONFIG in each.files), None)
+    is_chosen = any(text.startswith("id2label") for text in settings)
+    if first and having and not is_chosen and _names(first) != _names(last := having[-1]):
+        message = f"its id2label does not name the rows of the head of {last.sources[0]}"
+        hint = f"Take that model's labels, with `config_from` {last.sources[0]}."
+        refuse("stale-config", message, hint=hint, file=f"{first.sources[0]}/{CONFIG}")
+
+
+def _outside(contents: Contents) -> list[tuple[Path, ArrayLeaf]]:
+    model = architecture(read_config(contents))
+    return [x for x in contents.arrays if not (model and x[0].keys[0] == model.prefix)]
+
+
+def _has_head(contents: Contents) -> bool:
+    """Whether it may have one. That of a detector has one more row."""
+    count = len(_names(contents))
+    return any(leaf.shape[:1] in ((count,), (count + 1,)) for _, leaf in _outside(contents))
 
 
 def _names(contents: Contents) -> dict[str, str]:
@@ -43,11 +67,9 @@ def _rows(contents: Contents) -> Rows:
 def _ordered_as(contents: Contents, other: Contents) -> Contents:
     config, ours, theirs = read_config(contents) or {}, _rows(contents), _rows(other)
     model, numbers = architecture(config), [*map(str, range(len(_names(contents))))]
-    outside = [x for x in contents.arrays if not (model and x[0].keys[0] == model.prefix)]
-    heights = {leaf.shape[0] - len(numbers) for _, leaf in outside if leaf.ndim}
-    if contents.is_part and heights.isdisjoint((0, 1)):
-        return contents  # It has no head. That of a detector has one more row.
-    head = [(path, leaf) for path, leaf in outside if model and leaf.shape[:1] == (len(numbers),)]
+    if contents.is_part and not _has_head(contents):
+        return contents
+    head = [(at, x) for at, x in _outside(contents) if model and x.shape[:1] == (len(numbers),)]
     is_shuffled = ours.keys() == theirs.keys() and {*ours.values()} == {*theirs.values(), *numbers}
     if not is_shuffled or len({path.parent for path, _ in head}) != 1:
         message = f"its id2label has labels in other rows than that of {other.sources[0]}"

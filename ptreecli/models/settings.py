@@ -16,20 +16,25 @@ from ptreecli.formats.folder.config import (
     CONFIGS,
     DTYPE_KEYS,
     Config,
+    config_if_sound,
     read_config,
     sections,
     with_config,
 )
+from ptreecli.formats.folder.loaded import kind_of
 from ptreecli.models.keys import Keys
 from ptreecli.models.tokenizer import GENERATION_CONFIG
 from ptreecli.refusals import refuse
 
 _ROPE = {"rope_parameters", "rope_scaling", "rope_theta"}
+_TWINS = ("rope_theta", "partial_rotary_factor")  # Releases read these in or beside the rope's.
 _OF_ANY_MODEL = re.compile("token_id|dtype|tie_word|architectures|label|use_cache")
 _OF_GENERATING = re.compile(
     r"(bos|eos|pad|decoder_start)_token_id|do_sample|temperature|top_[kp]|min_p|num_beams"
     r"|(repetition|length)_penalty|(max|min)_(length|new_tokens)|no_repeat_ngram_size"
+    r"|(begin_)?suppress_tokens|bad_words_ids|stop_strings|typical_p|early_stopping"
 )
+_OF_THE_TOKENIZER = re.compile(r"chat_template|(padding|truncation)_side|(bos|eos|pad|unk)_token")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _KINDS = {bool: "true or false", int: "a number", float: "a number"}
 
@@ -41,9 +46,26 @@ def apply_setting(contents: Contents, text: str) -> Contents:
     if not equals or not all(keys):
         raise UsageError(f"`config` {text} is not of the form KEY=VALUE")
     file, keys = _file_of(contents, keys)
+    if value:
+        _check_home(contents, file, keys[0])
     for each in _files_with(contents, file, keys[0], is_removed=not value):
         contents = _set(contents, each, keys, value, text)
     return contents
+
+
+def _check_home(contents: Contents, file: str, key: str) -> None:
+    """A tokenizer and a processor read only their own files."""
+    config, folder = read_config(contents, file) or {}, posixpath.dirname(file)
+    if key in config or key in Keys(config).defaults or _OF_ANY_MODEL.search(key):
+        return
+    for other in sorted(contents.files):
+        is_beside = posixpath.dirname(other) == folder and other.endswith("_config.json")
+        if is_beside and (kind := kind_of(other)) in ("tokenizer", "processor"):
+            is_its = kind == "tokenizer" and _OF_THE_TOKENIZER.fullmatch(key)
+            if is_its or key in (config_if_sound(contents, other) or ()):
+                message = f"{key} is a setting of the {kind}, which does not read this file"
+                hint = f"Set it on the loaded {kind}, and save that with save_pretrained()."
+                refuse("stale-config", message, hint=hint, file=file)
 
 
 def _files_with(contents: Contents, file: str, key: str, *, is_removed: bool) -> list[str]:
@@ -61,11 +83,13 @@ def _set(contents: Contents, file: str, keys: list[str], value: str, text: str) 
     *parents, key = keys
     config = section = read_config(contents, file) or {}
     ropes = [(each, _ROPE & each.keys()) for each in sections(config)]
+    outer = None
     for parent in parents:
         if section.get(parent) is None:
             _check_new(section, parent, file)
             section[parent] = {}
-        if not isinstance(section := section[parent], dict):
+        outer, section = section, section[parent]
+        if not isinstance(section, dict):
             raise UsageError(f"`config` {text}: {parent} holds no keys", file=file)
     if not value and key not in section:
         raise UsageError(f"`config` {text}: there is no {key} to remove", file=file)
@@ -76,6 +100,9 @@ def _set(contents: Contents, file: str, keys: list[str], value: str, text: str) 
             continue
         _check_new(section, each, file)
         section[each] = _parsed(value, each, section.get(each), file)
+    twin = outer if parents[-1:] == ["rope_parameters"] else section.get("rope_parameters")
+    if value and key in _TWINS and isinstance(twin, dict) and key in twin:
+        twin[key] = section[key]
     for each, had in ropes:
         _keep_rope_spelling(each, had, file)
     return with_config(contents, config, file)

@@ -305,3 +305,32 @@ def test_weights_do_not_overwrite_under_a_config_that_computes_otherwise(
     ptree(*command, "--config-from", other)
     assert torch.equal(logits(out), logits(other))
     ptree("merge", llama, made(tmp_path / "short", num_hidden_layers=1), *command[3:], "--force")
+
+
+@pytest.mark.parametrize("labels", [["good", "bad"], ["cat", "dog", "owl"]])
+def test_a_head_does_not_overwrite_under_other_labels(labels, ptree, refused, tmp_path, out):
+    kind = transformers.BertForSequenceClassification
+    for name, own in (("first", ["bad", "good"]), ("last", labels)):
+        config = transformers.BertConfig(**SIZES, id2label=dict(enumerate(own)))
+        (model := kind(config)).save_pretrained(tmp_path / name)
+    command = "merge", tmp_path / "first", tmp_path / "last", "--overwrite", "-o", out
+    assert "id2label" in refused("stale-config", out, *command)
+    ptree(*command, "--config-from", tmp_path / "last")
+    assert (merged := loaded(out, kind)).config.id2label == dict(enumerate(labels))
+    assert torch.equal(merged.classifier.weight, model.classifier.weight)
+
+
+@pytest.mark.parametrize("place", ["", "rope_parameters."])
+def test_a_key_that_a_config_states_twice_is_set_in_both_places(place, ptree, tmp_path, out):
+    source = made(tmp_path / "in", "phi", rope_theta=1e4, partial_rotary_factor=0.5)
+    chosen = {"rope_theta": 50, "partial_rotary_factor": 1}
+    ptree("convert", source, out, FOLDER, *[f"--config={place}{k}={x}" for k, x in chosen.items()])
+    assert chosen.items() <= loaded(out).config.rope_parameters.items()
+    assert chosen.items() <= config_of(out).items()
+
+
+@pytest.mark.parametrize("key", ["chat_template", "model_max_length", "padding_side"])
+def test_a_setting_of_the_tokenizer_is_not_put_in_the_config(key, refused, tmp_path, out):
+    source = filled(made(tmp_path / "in"), {"tokenizer_config.json": {"model_max_length": 8}})
+    command = "convert", source, out, FOLDER, f"--config={key}=4"
+    assert "of the tokenizer" in refused("stale-config", out, *command)

@@ -14,6 +14,7 @@ from ptreecli.formats.detect.table import WRITABLE
 from ptreecli.formats.folder.config import CONFIGS, MODULES
 from ptreecli.models.alike import OF_THE_DEPTH, check_alike, without_repeats
 from ptreecli.models.joined_adapters import is_lora, join_adapters
+from ptreecli.models.labels import check_overwritten
 from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
 from ptreecli.ops.convert.editing import prepared
@@ -95,6 +96,7 @@ def merge(
     else:
         if how.overwrite and request.output.config_from is None:
             check_alike(given, [*request.output.config, *OF_THE_DEPTH])
+            check_overwritten(given, request.output.config)
         given = for_overwriting(given) if how.overwrite else given
         combined = union(given, overwrite=how.overwrite)
     contents = adapter or joined(combined.tree, without_repeats(given) if method else given)
