@@ -236,3 +236,12 @@ def test_a_new_optimiser_gets_its_moments_from_an_orbax_run(tmp_path):
     assert losses.items() <= state.items()
     theirs = ocp.PyTreeCheckpointer().restore(tmp_path / "1/state"), v1.load(tmp_path / "1")
     assert [each["by_step"] for each in theirs] == [{"10": 0.5, "-1": 0.25}] * 2
+
+
+def test_a_new_optimiser_is_a_template_by_itself(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    old, new = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+    old.step()
+    new.load_state_dict(pt.load(saved(tmp_path / "a", old.state_dict()), like=new.state_dict()))
+    torch.testing.assert_close(new.state[weight], old.state[weight], rtol=0, atol=0)

@@ -109,6 +109,7 @@ def load(
             if template is not None:
                 if checkpoint.format == "equinox" and not (subtree or recipe):
                     tree = template.naming(tree)
+                reading = reading._replace(is_optimiser=template.holds_torch_optimiser)
                 return restore(template, tree, reading.read, leeway)
             arrays = dict(arrays_of(tree))
             read = reading.read([Request(at, None, leaf) for at, leaf in arrays.items()])
@@ -136,10 +137,12 @@ class _Reading(NamedTuple):
     devices: list[Device] | None
     form: Form
     fills: bool  # The templates themselves are filled.
+    is_optimiser: bool = False  # The template holds PyTorch's, which has no tensor while it is new.
 
     def read(self, requests: Sequence[Request]) -> list[Any]:
         # What a template leaves open is of the same framework as the rest of it.
-        form = "torch" if any(is_tensor(each.template) for each in requests) else self.form
+        is_torch = self.is_optimiser or any(is_tensor(each.template) for each in requests)
+        form = "torch" if is_torch else self.form
         plan = dict(map(functools.partial(self._destination, form), requests))
         executor = reader_of([(path, each.leaf) for path, each in plan.items()])
         originals = self._originals(requests, plan, executor)

@@ -76,6 +76,11 @@ class Template(Rebuilding):
         self.nodes[c.path] = x
         return walk(c, x)
 
+    @property
+    def holds_torch_optimiser(self) -> bool:
+        dicts = (x for x in self.nodes.values() if isinstance(x, dict))
+        return "torch" in sys.modules and any(x.keys() >= {"state", "param_groups"} for x in dicts)
+
     def has_values(self, path: Path, leaf: Any) -> bool:
         return path not in self._described and not is_abstract(leaf)
 
