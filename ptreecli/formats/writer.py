@@ -31,6 +31,8 @@ class Writer(ABC):
     steps: list[tuple[Session, Step]]
     home: str | None = None
     """The companions of this home are written beside the tree as files, if it is a folder."""
+    guests: tuple[str, ...] = ()
+    """So are those of these homes, whose files the format's own loader passes over."""
     weights_suffix: str | None = None
     """The suffix of the weight files, if it writes model folders."""
     holds_metadata = True

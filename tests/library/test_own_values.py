@@ -106,3 +106,14 @@ def test_damage_to_them_is_found(tmp_path):
     for rank, words in ((1, "checksum"), (2, "missing")):
         with pytest.raises(DamageError, match=words):
             pt.load(path, process=(rank, 3))
+
+
+@pytest.mark.parametrize("format", ["zarr", "orbax"])
+def test_a_copy_in_orbax_keeps_the_values_of_each(format, tmp_path):
+    assert save(tmp_path / "a", format=format) == [None] * 3
+    step = tmp_path / "run/7"
+    assert not pt.convert(tmp_path / "a", step, format="orbax").left_out
+    for rank in range(3):
+        assert_same(pt.load(step, like=whole(0), process=(rank, 3)), whole(rank))
+    item = step / "state" if format == "zarr" else step
+    assert_same(ocp.PyTreeCheckpointer().restore(item)["w"], W)

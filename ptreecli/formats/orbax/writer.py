@@ -11,6 +11,7 @@ from typing import Any
 
 from ptreecli.engine.steps import Put, Session, Step
 from ptreecli.errors import UsageError
+from ptreecli.formats import processes
 from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.orbax import files
@@ -37,6 +38,7 @@ _OTHER_FORMAT = "Leave it out with `drop`, or write zarr."
 
 class OrbaxWriter(Writer):
     home = "orbax"
+    guests = (processes.HOME,)
 
     def __init__(self, contents: Contents, options: WriteOptions) -> None:
         # Another format's step, converted into a folder that is named as the manager's are.

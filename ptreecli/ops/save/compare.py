@@ -14,7 +14,7 @@ from ptreecli.arrays.windows import Window
 from ptreecli.engine.group import Group
 from ptreecli.errors import MismatchError, UsageError, blaming
 from ptreecli.formats import processes
-from ptreecli.formats.companions import CARRIED, Companion
+from ptreecli.formats.companions import Companion
 from ptreecli.formats.contents import Contents
 from ptreecli.lazy.codecs import crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
@@ -73,8 +73,7 @@ def _with_own(job: Job, contents: Contents, paths: Sequence[Path], group: Group)
     sizes, first = group.agree(len(data), lambda sizes: [sizes, data.decode()])
     values, _ = processes.unpack(first.encode(), job.target)
     contents = contents.with_tree(graft_all(contents.tree, values.items(), replace=True))
-    is_orbax = job.writer.home == "orbax"  # It passes over other files in a step's folder.
-    if not (job.writer.holds_everything or is_orbax):
+    if not (job.writer.holds_everything or processes.HOME in job.writer.guests):
         message = f"the processes differ in {listing(paths, 5)}, and this format holds one value"
         hint = "Save zarr or Orbax. To export process 0's values, allow this."
         refuse("process-values", message, file=job.target, hint=hint)
@@ -85,7 +84,7 @@ def _with_own(job: Job, contents: Contents, paths: Sequence[Path], group: Group)
         held = HeldArray(np.frombuffer(data, "u1") if is_ours else np.empty(size, "u1"))
         held.pieces = held.pieces if is_ours else held.pieces._replace(shards={})
         file = SpreadArray(held, {((0, size),): [rank]}, max(size, MiB))
-        files[processes.file_name(rank)] = Companion(file, CARRIED if is_orbax else processes.HOME)
+        files[processes.file_name(rank)] = Companion(file, processes.HOME)
     return contents.replace(files=files)
 
 

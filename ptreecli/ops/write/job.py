@@ -173,7 +173,8 @@ class PlannedJob:
 
 def _beside(job: Job, writer: Writer, *, is_folder: bool) -> dict[str, Companion]:
     """The companions that are written as files, next to the tree."""
-    files, homes = job.contents.files, (writer.home, CARRIED) if is_folder and writer.home else ()
+    files = job.contents.files
+    homes = (writer.home, *writer.guests, CARRIED) if is_folder and writer.home else ()
     beside = {name: file for name, file in files.items() if file.home in homes}
     for name in [name for name, file in files.items() if file.home == CARRIED]:
         if name in beside and any(step.key == name for _, step in writer.steps):
