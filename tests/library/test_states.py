@@ -238,10 +238,13 @@ def test_a_new_optimiser_gets_its_moments_from_an_orbax_run(tmp_path):
     assert [each["by_step"] for each in theirs] == [{"10": 0.5, "-1": 0.25}] * 2
 
 
-def test_a_new_optimiser_is_a_template_by_itself(tmp_path):
+@pytest.mark.parametrize("by_orbax", [False, True])
+def test_a_new_optimiser_is_a_template_by_itself(by_orbax, tmp_path):
     weight = torch.nn.Parameter(torch.ones(4))
     weight.grad = torch.ones(4)
     old, new = torch.optim.Adam([weight]), torch.optim.Adam([weight])
     old.step()
-    new.load_state_dict(pt.load(saved(tmp_path / "a", old.state_dict()), like=new.state_dict()))
+    state = jax.tree.map(lambda x: x.numpy() if torch.is_tensor(x) else x, old.state_dict())
+    (ocp.PyTreeCheckpointer().save if by_orbax else pt.save)(tmp_path / "a", state)
+    new.load_state_dict(pt.load(tmp_path / "a", like=new.state_dict()))
     torch.testing.assert_close(new.state[weight], old.state[weight], rtol=0, atol=0)

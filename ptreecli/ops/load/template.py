@@ -78,8 +78,7 @@ class Template(Rebuilding):
 
     @property
     def holds_torch_optimiser(self) -> bool:
-        dicts = (x for x in self.nodes.values() if isinstance(x, dict))
-        return "torch" in sys.modules and any(x.keys() >= {"state", "param_groups"} for x in dicts)
+        return "torch" in sys.modules and any(map(_is_torch_optimiser, self.nodes.values()))
 
     def has_values(self, path: Path, leaf: Any) -> bool:
         return path not in self._described and not is_abstract(leaf)
@@ -112,7 +111,10 @@ class Template(Rebuilding):
         """What is stored at an open place, in the type that the template has there."""
         x = self.nodes[path]
         if isinstance(x, list | dict) and (own := open_node(x)) and (found := open_node(value)):
-            return own.build(found.children)
+            # Orbax stores numbers as digits, and PyTorch would take those for no parameter's.
+            is_state = path.keys[-1:] == ("state",) and _is_torch_optimiser(self.nodes[path.parent])
+            numbers = _parameter_numbers(self.nodes[path.parent]) if is_state else {}
+            return own.build({numbers.get(key, key): each for key, each in found.children.items()})
         if not isinstance(x, enum.Enum):
             return value
         try:
@@ -139,6 +141,15 @@ class Template(Rebuilding):
 
 
 _NUMBERS = (int, float, complex)
+
+
+def _is_torch_optimiser(x: Any) -> bool:
+    return isinstance(x, dict) and "state" in x and isinstance(x.get("param_groups"), list)
+
+
+def _parameter_numbers(optimiser: dict[str, Any]) -> dict[Key, Key]:
+    groups = (each for each in optimiser["param_groups"] if isinstance(each, dict))
+    return {str(n): n for group in groups for n in group.get("params", ())}
 
 
 def _described_by(x: Any, in_module: bool) -> Any:
