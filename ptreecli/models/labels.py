@@ -31,13 +31,18 @@ def by_label(inputs: Sequence[Contents], source: Contents | None = None) -> list
 
 def check_overwritten(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
     """The last head wins, and the first config would name its rows."""
-    having = [each for each in inputs if _names(each) and _has_head(each)]
+    having = [each for each in inputs if _is_named(each) and _has_head(each)]
     first = next((each for each in inputs if CONFIG in each.files), None)
     is_chosen = any(text.startswith("id2label") for text in settings)
     if first and having and not is_chosen and _names(first) != _names(last := having[-1]):
         message = f"its id2label does not name the rows of the head of {last.sources[0]}"
         hint = f"Take that model's labels, with `config_from` {last.sources[0]}."
         refuse("stale-config", message, hint=hint, file=f"{first.sources[0]}/{CONFIG}")
+
+
+def _is_named(contents: Contents) -> bool:
+    """Older releases give any model the labels LABEL_0 and LABEL_1."""
+    return any(name != f"label_{row}" for row, name in _names(contents).items())
 
 
 def _outside(contents: Contents) -> list[tuple[Path, ArrayLeaf]]:

@@ -320,6 +320,16 @@ def test_a_head_does_not_overwrite_under_other_labels(labels, ptree, refused, tm
     assert torch.equal(merged.classifier.weight, model.classifier.weight)
 
 
+def test_the_labels_that_old_releases_make_up_name_no_head(ptree, tmp_path, out):
+    first, last = tmp_path / "first", tmp_path / "last"
+    for folder in (first, last):
+        transformers.BertForPreTraining(transformers.BertConfig(**SIZES)).save_pretrained(folder)
+    filled(last, {"config.json": config_of(last) | {"id2label": {0: "LABEL_0", 1: "LABEL_1"}}})
+    ptree("merge", first, last, "--overwrite", "-o", out)
+    ours, theirs = (loaded(each, transformers.BertForPreTraining) for each in (out, last))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("place", ["", "rope_parameters."])
 def test_a_key_that_a_config_states_twice_is_set_in_both_places(place, ptree, tmp_path, out):
     source = made(tmp_path / "in", "phi", rope_theta=1e4, partial_rotary_factor=0.5)
