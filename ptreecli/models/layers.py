@@ -220,9 +220,9 @@ def traits_of(rules: Mapping[str, Rule], path: str, keys: Keys, depth: int) -> l
     if not all(map(keys.get, rule.get("when", ()))):
         return None
     if value is None and "from" in rule:
-        source, on, off = rule["from"]
-        mask = traits_of(rules, source, keys, depth)
-        traits = mask and [on if each else off for each in mask]
+        source, on, off, *switches = rule["from"]
+        mask, is_on = traits_of(rules, source, keys, depth), all(map(keys.get, switches))
+        traits = mask and [on if each and is_on else off for each in mask]
     elif value is None and "cycle" in rule:
         traits = (rule["start"] + rule["cycle"] * depth)[:depth]
     elif (value := rule.get("default") if value is None else value) is None:

@@ -320,6 +320,8 @@ class Rules:
             found = source is None and self._source(each, seen, base, rule)
             if found:
                 source, rule = each, rule | {"from": [f"${each}", *found[1:]]}
+                if "when" in self.rules.get(f"${each}", {}):
+                    raise NotImplementedError(f"{each} gives one list on condition, and {path}")
                 self.rules[f"${each}"] = found[0]
             else:
                 fixed = {"kind": "fixed", "at": value, "unless": f"${path}"}
@@ -338,7 +340,9 @@ class Rules:
                     at = scalars[each]
                     flag = {"kind": "fixed", "at": at, "unless": f"${path}", "end": True}
                     self.rules.setdefault(f"${each}", flag)
-        if source and when:
+        if any(f"${source}" in each.get("from", ()) for each in self.rules.values()):
+            rule["from"] += when  # Another list comes from that key too, whatever these say.
+        elif source and when:
             self.rules[f"${source}"] |= {"when": when}
         if not source:
             rule = rule | _pattern(traits({}, 4 * DEEP), usual, "last" in rule)

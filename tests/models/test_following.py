@@ -76,6 +76,14 @@ class TestLayers:
         ptree("convert", model, out, FOLDER, *WITHOUT_FIRST)
         torch.testing.assert_close(logits(out), logits(model, skipping=0))
 
+    @pytest.mark.parametrize("is_sliding", [False, True])
+    def test_two_lists_that_one_key_gives(self, ptree, tmp_path, out, is_sliding):
+        values = {"no_rope_layer_interval": 3, "use_sliding_window": is_sliding, "pad_token_id": 0}
+        lists = ("layer_types", "no_rope_layers")
+        model = made(tmp_path / "in", "smollm3", lists, sliding_window=3, **values)
+        ptree("convert", model, out, FOLDER, *WITHOUT_FIRST)
+        torch.testing.assert_close(logits(out), logits(model, skipping=0))
+
     def test_a_period_that_no_value_restates_is_refused(self, refused, tmp_path, out):
         model = made(tmp_path / "in", "qwen3_moe", decoder_sparse_step=2, **EXPERTS)
         said = refused("stale-config", out, "convert", model, out, FOLDER, *WITHOUT_FIRST)
