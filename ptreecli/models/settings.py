@@ -105,6 +105,10 @@ def _set(contents: Contents, file: str, keys: list[str], value: str, text: str) 
         twin[key] = section[key]
     for each, had in ropes:
         _keep_rope_spelling(each, had, file)
+        if value and _ROPE & {*keys} and each.get("rope_scaling") and each.get("rope_parameters"):
+            message = "it has rope_scaling and rope_parameters, and loaders read only one"
+            hint = "Remove the first before this setting, with `config` rope_scaling=."
+            refuse("stale-config", message, hint=hint, file=file)
     return with_config(contents, config, file)
 
 

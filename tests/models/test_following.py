@@ -281,6 +281,19 @@ def test_the_rope_is_set_in_either_spelling(settings, is_old, ptree, tmp_path, o
     assert ("rope_parameters" in config_of(out)) != is_old
 
 
+def test_a_rope_is_not_split_between_both_spellings(ptree, refused, tmp_path, out):
+    source = made(tmp_path / "in", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    filled(source, {"config.json": config_of(source) | {"rope_scaling": None}})
+    job, setting = (
+        ("convert", source, out, FOLDER),
+        'rope_scaling={"type": "linear", "factor": 2.0}',
+    )
+    assert "--config rope_scaling=." in refused("stale-config", out, *job, "--config", setting)
+    ptree(*job, "--config=rope_scaling=", "--config", setting)
+    rope = loaded(out).config.rope_parameters
+    assert (rope["rope_theta"], rope["rope_type"], rope["factor"]) == (50, "linear", 2)
+
+
 def test_a_key_of_the_text_model_is_not_set_above_it(ptree, refused, tmp_path, out):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "model_type": "clip_vision_model"}
