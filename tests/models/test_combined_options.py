@@ -1,6 +1,7 @@
 """Options that are right by themselves stay right together."""
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from tests.models.samples import config_of, filled, names_in
@@ -98,13 +99,15 @@ def test_a_config_from_elsewhere_neither_brings_an_adapter_nor_loses_one(ptree, 
         assert names_in(out) == names_in(source)
 
 
-def test_a_shape_does_not_change_under_an_adapter_that_lies_beside_it(ptree, refused, tmp_path):
+@pytest.mark.parametrize("format", ["safetensors", "zarr"])
+def test_a_shape_does_not_change_under_an_adapter_beside_it(format, ptree, refused, tmp_path):
     source, out = llama(tmp_path / "a", files=ADAPTER), tmp_path / "out"
-    command = "convert", source, out, "--to", "safetensors"
+    command = "convert", source, out, "--to", format
     command += "--pad", "lm_head.weight=24", "--pad", "model.embed_tokens.weight=24"
     refused("adapter-beside", out, *command)
     ptree(*command, "--drop", "adapter_*")
-    assert config_of(out)["vocab_size"] == 24
+    ptree("convert", out, folder := tmp_path / "folder", "--to", "safetensors")
+    assert config_of(folder)["vocab_size"] == 24
 
 
 def test_an_adapter_keeps_both_factors_and_the_modules_that_it_lists(ptree, refused, tmp_path):

@@ -12,8 +12,8 @@ from ptreecli.formats.common.documents import parsing
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG, read_config
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
+from ptreecli.lazy.raw import RawArray
 from ptreecli.models.gguf.architectures import ARCHITECTURES, EMBEDDING
-from ptreecli.models.gguf.keys import is_from_file
 from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.models.settings import apply_setting
@@ -44,7 +44,7 @@ def from_gguf(contents: Contents, settings: Sequence[str]) -> Contents:
         differs(message, _HINT, file=CONFIG)
         return contents
     is_rearranged = known.pairs_rows or known.norm_offset
-    if is_rearranged and EMBEDDING in arrays and not is_from_file(contents, arrays[EMBEDDING]):
+    if is_rearranged and EMBEDDING in arrays and not _is_from_file(contents, arrays[EMBEDDING]):
         message = "these weights were renamed, and may still have llama.cpp's rows or norms"
         differs(message, "Convert from the GGUF file itself, in one step.")
         return contents
@@ -81,6 +81,11 @@ def _compare(model: GgufModel, contents: Contents) -> None:
     for name in sorted(contents.named.keys() - factors.keys()):
         if name.startswith(_ROPE_FACTORS):
             refuse("stale-config", f"the config's rope is not scaled by {name}", hint=_HINT)
+
+
+def _is_from_file(contents: Contents, leaf: ArrayLeaf) -> bool:
+    """Whether it is read from a GGUF file, so that all that was done to it is known."""
+    return "gguf" in contents.layout and all(isinstance(x, RawArray) for x in leaf.sources())
 
 
 def _is_unmoved(leaf: ArrayLeaf) -> bool:

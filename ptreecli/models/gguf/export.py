@@ -25,7 +25,7 @@ from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.lazy.ties import are_equal
 from ptreecli.models.gguf.architectures import EMBEDDING, HEAD
-from ptreecli.models.gguf.keys import is_key, parsed, with_settings
+from ptreecli.models.gguf.keys import is_key, is_retyped, parsed, with_settings
 from ptreecli.models.gguf.mix import in_their_types
 from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.tokenizer import TokenizerKeys
@@ -48,7 +48,7 @@ def as_gguf(contents: Contents, settings: Sequence[str], mix: str | None) -> Con
     contents = contents.leaving_out(others, "GGUF holds only arrays")
     if "gguf" in contents.layout:
         contents = with_settings(contents, settings)
-        if mix is None and not any(leaf.inputs for _, leaf in contents.arrays):
+        if mix is None and not is_retyped(contents):
             return contents
     else:
         own = [*filter(is_key, settings)]

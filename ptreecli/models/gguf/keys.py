@@ -12,8 +12,6 @@ from ptreecli.arrays.windows import Shape
 from ptreecli.errors import UsageError
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.gguf.blocks import block_type
-from ptreecli.lazy.leaf import ArrayLeaf
-from ptreecli.lazy.raw import RawArray
 from ptreecli.models.gguf.architectures import FAMILIES
 from ptreecli.refusals import refuse
 
@@ -53,7 +51,10 @@ def _literal(text: str) -> Any:
 def with_settings(contents: Contents, settings: Sequence[str]) -> Contents:
     """Also refuses if the keys no longer describe the tensors."""
     present, chosen = contents.metadata, parsed(settings, contents.metadata)
-    start = f"{present.get('general.architecture')}."
+    if stale := contents.layout["gguf"].get("stale"):
+        hint = "Make all edits in one job, from the GGUF file itself."
+        refuse("stale-config", f"since an earlier job, {stale}", hint=hint)
+    start = _start(contents)
     own = [key.removeprefix(start) for key in present if key.startswith(start)]
     for key, value in chosen.items():
         if isinstance(present.get(key), bool) and not isinstance(value, bool | None):
@@ -64,14 +65,33 @@ def with_settings(contents: Contents, settings: Sequence[str]) -> Contents:
             refuse("stale-config", message, hint=f"Did you mean {start}{near[0]}?")
     metadata = {key: value for key, value in {**present, **chosen}.items() if value is not None}
     result = contents.replace(metadata=metadata)
-    for message, hint in _contradictions(contents.unedited, result, start):
+    for message, hint in _contradictions(contents.unedited, result):
         refuse("stale-config", message, hint=hint)
     return result
 
 
-def _contradictions(before: Contents, after: Contents, start: str) -> Iterator[tuple[str, str]]:
+def is_retyped(contents: Contents) -> bool:
+    """Whether a tensor may have another type than in its GGUF file, which llama.cpp could run."""
+    old = {name: leaf.element for name, leaf in contents.unedited.named.items()}
+    has_changed = any(old.get(name) != leaf.element for name, leaf in contents.named.items())
+    return has_changed or "retyped" in contents.layout["gguf"]
+
+
+def remembering_edits(contents: Contents) -> Contents:
+    """For a stop on the way, such as zarr: the next job cannot tell what this one has done."""
+    stale, _ = next(_contradictions(contents.unedited, contents), (None, None))
+    marks = {"stale": stale, "retyped": is_retyped(contents)}
+    layout = {key: mark for key, mark in marks.items() if mark} | contents.layout["gguf"]
+    return contents.with_layout("gguf", layout)
+
+
+def _start(contents: Contents) -> str:
+    return f"{contents.metadata.get('general.architecture')}."
+
+
+def _contradictions(before: Contents, after: Contents) -> Iterator[tuple[str, str]]:
     """Each with its remedy. Of all edits of names and shapes, only picking layers is understood."""
-    old, new = _shapes(before), _shapes(after)
+    old, new, start = _shapes(before), _shapes(after), _start(before)
     layers, origins = _layers(old), _origins(before, after)
     wanted = {name: shape for name, shape in old.items() if not _IN_LAYER.fullmatch(name)}
     for n in range(len(origins)):
@@ -85,8 +105,6 @@ def _contradictions(before: Contents, after: Contents, start: str) -> Iterator[t
         yield f"{name} is {what}, which the file's keys do not describe", hint
 
     had, has = _sizes(old), _sizes(new)
-    if layers and not is_from_file(before, before.arrays[0][1]):  # Layers may have gone before.
-        had["block_count"] = before.metadata.get(f"{start}block_count", has["block_count"])
     for key, size in has.items():
         was, now = (each.metadata.get(start + key) for each in (before, after))
         if now != size and (size != had.get(key) or was == size):
@@ -107,11 +125,6 @@ def _contradictions(before: Contents, after: Contents, start: str) -> Iterator[t
     is_rescaled = family and family.wide_at in ({len(layers)} ^ {len(origins)}) - {0}
     if is_rescaled or any((n - origin) % period for n, origin in enumerate(origins)):
         yield f"what a layer of {start[:-1]} computes may depend on its place", _BY_FOLDER
-
-
-def is_from_file(contents: Contents, leaf: ArrayLeaf) -> bool:
-    """Whether it is read from a GGUF file, so that all that was done to it is known."""
-    return "gguf" in contents.layout and all(isinstance(x, RawArray) for x in leaf.sources())
 
 
 def _shapes(contents: Contents) -> dict[str, Shape]:

@@ -34,8 +34,8 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
                 refuse_finding(each)
     if has_config and not writer.holds_everything:
         _check_declared(contents, original)
-        if adapter_beside(contents):
-            _check_adapter(contents, original)
+    if has_config and adapter_beside(contents):
+        _check_adapter(contents, original)
     if not has_config and contents.files and not contents.is_part:
         _check_undeclared(contents)
     for each in _zeros(contents, original):

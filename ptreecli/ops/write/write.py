@@ -184,6 +184,10 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
             from ptreecli.models.gguf.back import from_gguf
 
             contents = from_gguf(contents, output.config)
+        if "gguf" in contents.layout:
+            from ptreecli.models.gguf.keys import remembering_edits
+
+            contents = remembering_edits(contents)
         contents = refit(refit_quantization(contents), output.config, is_folder=bool(suffix))
     elif output.config or output.config_from:
         hint = "Write a model folder, with `format` and a name that has no suffix."

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.models.gguf import llamacpp
 from tests.models.gguf.samples import PROMPT, distance, save_model
@@ -89,9 +90,22 @@ def test_files_differ_if_their_keys_do_but_for_their_names(folder, file, ptree, 
     assert ptree("diff", file, folder, "--json", status=1).json["files"] == []
 
 
-def test_layers_that_went_at_a_stop_on_the_way_are_noticed(file, ptree, refused, tmp_path):
-    ptree("convert", file, stop := tmp_path / "stop.zarr", "--drop=blk.1")
+@pytest.mark.parametrize("edit", ["--drop=blk.1", "--drop=output", "--slice=**.ffn_up.weight=:32"])
+def test_edits_at_a_stop_on_the_way_are_remembered(edit, file, ptree, refused, tmp_path):
+    ptree("convert", file, first := tmp_path / "first.zarr", edit)
+    ptree("convert", first, second := tmp_path / "second.ocdbt")
     out = tmp_path / "out.gguf"
-    assert "llama.block_count=1" in refused("stale-config", out, "convert", stop, out)
-    ptree("convert", stop, out, "--config=llama.block_count=1")
-    assert np.isfinite(llamacpp.logits(out, PROMPT)[1]).all()
+    for stop in first, second:
+        assert "an earlier job" in refused("stale-config", out, "convert", stop, out)
+
+
+def test_a_cast_at_a_stop_on_the_way_leaves_norms_in_float32(folder, file, ptree, tmp_path):
+    ptree("convert", file, stop := tmp_path / "stop.zarr", "--cast=f16")
+    ptree("convert", stop, out := tmp_path / "out.gguf")
+    assert distance(folder, *llamacpp.logits(out, PROMPT)) < 1e-2
+
+
+def test_a_norm_that_is_overwritten_stays_in_float32(file, ptree, tmp_path):
+    save_file({"output_norm.weight": np.zeros(64, np.float16)}, norm := tmp_path / "n.safetensors")
+    ptree("merge", file, norm, "--overwrite", "-o", out := tmp_path / "out.gguf")
+    assert not llamacpp.logits(out, PROMPT)[1].any()
