@@ -233,12 +233,35 @@ def low_rank(
     return LowRank(a, b, scale, bool(table), *extras, is_stack=bool(shape[2:]))
 
 
+def is_targeted(module: str, config: Mapping[str, Any]) -> bool:
+    """Whether PEFT adapts this module. Where only the base could tell, it is taken to."""
+
+    def is_among(names: str | Sequence[str]) -> bool:
+        if isinstance(names, str):
+            return _matches(names, module)
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if is_among(config.get("exclude_modules") or ()):
+        return False
+    if not targets or targets == "all-linear" or config.get("target_parameters"):
+        return True
+    if layers in (None, []) or isinstance(targets, str) or module in targets:
+        return is_among(targets)
+    numbers = map(str, layers if isinstance(layers, list) else [layers])
+    return is_among(targets) and next(filter(str.isdigit, module.split(".")), None) in numbers
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(re.fullmatch(pattern, module))
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is no regular expression ({error})") from None
+
+
 def _setting(config: Mapping[str, Any], key: str, exceptions: str, module: str) -> Any:
     """The first regular expression that matches the end of the module's name decides."""
     for pattern, value in (config.get(exceptions) or {}).items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        except re.error as error:
-            raise ValueError(f"{exceptions} has the key {pattern!r} ({error})") from None
+        if _matches(rf"(.*\.)?({pattern})", module):
+            return value
     return config[key]

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ptreecli.formats.folder.config import Config
+from ptreecli.formats.common.documents import parsing
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, Config
 from ptreecli.lazy.leaf import Named
+from ptreecli.models.adapter import PREFIX, is_targeted
 from ptreecli.models.architectures import Tensor, is_in_layer
 from ptreecli.models.consistency import expected, is_usual, known_tensors, stored_sizes
 from ptreecli.models.keys import Keys, flattened
@@ -29,7 +31,9 @@ def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterat
     kinds = {
         "of another shape than the config gives": changes.reshaped(),
         "gone, so the loader would make it up": changes.halved() if is_adapter else changes.gone(),
-        "new, and the loader would not read it": changes.added(),
+        "new, and the loader would not read it": changes.untargeted()
+        if is_adapter
+        else changes.added(),
     }
     for kind, found in kinds.items():
         if names := [*dict.fromkeys(found)]:
@@ -126,6 +130,16 @@ class _Changes:
             module = name.partition(".lora_")[0]
             if 0 < has[module] < had[module] or any(each in name for each in lost):
                 yield name
+
+    def untargeted(self) -> Iterator[str]:
+        """PEFT passes over the factors of a module that its config does not adapt."""
+        config, is_lora = self._new.config, self._new.get("peft_type") == "LORA"
+        with parsing(ADAPTER_CONFIG, "config"):
+            for name in [n for n in self._after if is_lora and n not in self._before]:
+                module, _, part = name.removeprefix(PREFIX).partition(".lora_")
+                is_spare = part.startswith("magnitude") and not config.get("use_dora")
+                if part and (is_spare or not is_targeted(module, config)):
+                    yield name
 
     def _unread(self) -> tuple[str, ...]:
         """The beginnings of the names of layers beyond the depth."""

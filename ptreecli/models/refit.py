@@ -23,6 +23,7 @@ from ptreecli.formats.folder.config import (
 from ptreecli.formats.folder.layout import Model, models_in
 from ptreecli.formats.folder.names import ADAPTER, split_variant
 from ptreecli.lazy.leaf import by_name
+from ptreecli.models.adapter import PREFIX
 from ptreecli.models.changes import unexplained
 from ptreecli.models.check import findings, is_for_transformers
 from ptreecli.models.consistency import contradictions, is_foreign
@@ -105,11 +106,18 @@ def _with_alignment_heads(contents: Contents, model: Model, follower: ConfigFoll
 
 def _foreign(contents: Contents) -> Iterator[tuple[str, Doubt]]:
     """Even if the input had these names: in zarr, its config may have waited for the way back."""
-    for model in filter(is_for_transformers, models_in(contents)):
-        config = config_if_sound(contents, key := model.key(CONFIG))
-        if config and is_foreign(config, arrays := by_name(model.tree)):
-            hint = "Give them its names with `rename`, `subtree` or a `recipe`."
+    hint = "Give them its names with `rename`, `subtree` or a `recipe`."
+    for model in models_in(contents):
+        config = config_if_sound(contents, key := _config_of(model)) or {}
+        arrays = by_name(model.tree) if config else {}
+        if is_for_transformers(model) and is_foreign(config, arrays):
             yield key, Doubt(next(contradictions(config, arrays)), hint=hint)
+        elif config.get("peft_type") == "LORA":
+            for name in [n for n in arrays if ".lora_" in n and not n.startswith(PREFIX)][:1]:
+                yield (
+                    key,
+                    Doubt(f"PEFT reads names that start with {PREFIX}, not {name}", hint=hint),
+                )
 
 
 def _doubts(

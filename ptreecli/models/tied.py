@@ -10,6 +10,7 @@ from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import CONFIG
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.ties import true_ties
+from ptreecli.models.consistency import embeddings
 from ptreecli.models.parameters import Parameters
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
@@ -19,15 +20,53 @@ def with_heads(inputs: Sequence[Contents]) -> list[Contents]:
     """Where one input stores a head that another's config ties, that one gets its embedding."""
     trees = named_alike([each.tree for each in inputs])
     inputs = [each.with_tree(tree) for each, tree in zip(inputs, trees, strict=True)]
-    if all(CONFIG not in each.files for each in inputs):
-        return inputs
-    names = [set(each.named) for each in inputs]
-    for n, each in enumerate(inputs):
-        if (lacking := set().union(*names) - names[n]) and CONFIG in each.files:
-            model = Parameters(each)
-            tied = [(model.path(name), leaf) for name, leaf in model.unstored() if name in lacking]
-            inputs[n] = each.with_tree(surgery.graft_all(each.tree, tied)) if tied else each
-    return inputs
+    return [_storing(each, inputs) for each in inputs]
+
+
+def with_winning_heads(inputs: Sequence[Contents]) -> list[Contents]:
+    """An embedding that overwrites another takes its tied head along, however that is stored."""
+    result = list(inputs[:1])
+    for each in inputs[1:]:
+        each, heads = _storing(each, result), dict[str, tuple[Path, ArrayLeaf]]()
+        for earlier in result:
+            heads = {name: head for name, head in heads.items() if name not in earlier.named}
+            for path, source in _stored_twice(earlier):
+                if str(path) not in each.named and str(source) in each.named:
+                    leaf = each.named[str(source)].annotated(tie=earlier.named[str(path)].facts.tie)
+                    heads[str(path)] = path, leaf
+        result.append(_grafted(each, [*heads.values()]))
+    return result
+
+
+def _storing(contents: Contents, others: Sequence[Contents]) -> Contents:
+    """With the arrays that its loader makes by tying, as far as one of `others` stores them."""
+    is_model = CONFIG in contents.files or "gguf" in contents.layout
+    lacking = {n for each in others if is_model for n in each.named if n not in contents.named}
+    if lacking and CONFIG in contents.files:
+        model = Parameters(contents)
+        return _grafted(contents, [(model.path(n), x) for n, x in model.unstored() if n in lacking])
+    head, table = "output.weight", contents.named.get("token_embd.weight")
+    # llama.cpp ties where the file has no head. A part of a file may have left its head behind.
+    is_whole = head not in contents.unedited.named and not contents.layout.get("gguf", {}).get(
+        "stale"
+    )
+    is_tied = table is not None and head in lacking and is_whole
+    return _grafted(contents, [(Path.dotted(head), table)] if is_tied else [])
+
+
+def _stored_twice(contents: Contents) -> list[tuple[Path, Path]]:
+    """Each tied head with its embedding."""
+    if CONFIG not in contents.files:
+        return [x for x in _tied_pairs(contents.arrays) if str(x[1]) in embeddings(contents.named)]
+    model = Parameters(contents)
+    stored = {name: model.loaded[name][0].stored for name in model.loaded}
+    paths = {name: model.path(each) for name, each in stored.items() if each in model.stored}
+    pairs = [(a, b) for a, b in model.ties.items() if a in paths and b in paths]
+    return [(paths[a], paths[b]) for a, b in pairs if model.owner(a) == b]
+
+
+def _grafted(contents: Contents, grafts: Sequence[tuple[Path, Any]]) -> Contents:
+    return contents.with_tree(surgery.graft_all(contents.tree, grafts)) if grafts else contents
 
 
 def named_alike(trees: Sequence[Any]) -> list[Any]:

@@ -201,7 +201,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {"init_lora_weights": "pissa"}, {}, "init_lora_weights = 'pissa'"),
         ({}, {"layer_replication": [[0, 2]]}, {}, "layer_replication"),
         ({}, {"r": 8}, {}, "has rank 8"),
-        ({}, {"rank_pattern": {"(": 4}}, {}, "rank_pattern has the key '('"),
+        ({}, {"rank_pattern": {"(": 4}}, {}, "is no regular expression"),
         ({}, {"lora_alpha": "six"}, {}, "adapter_config.json is damaged"),
         ({}, {"use_dora": True}, {}, "lora_magnitude_vector is missing"),
         ({}, {}, {f"{Q}.lora_B.weight": None}, "q_proj: lora_B is missing"),

@@ -48,11 +48,32 @@ def test_both_names_of_a_table_must_grow(ptree, refused, models, tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-def test_replacing_one_name_unties_the_model(ptree, models, tmp_path):
-    merge = ("merge", models / "bin", models / "new", "--overwrite", "--to=safetensors")
-    ptree(*merge, "-o", tmp_path / "out")
+@pytest.mark.parametrize("first", ["bin", "bin/pytorch_model.bin"])
+@pytest.mark.parametrize("second", ["new", "new/model.safetensors"])
+def test_a_tied_head_is_overwritten_with_its_embedding(ptree, models, tmp_path, first, second):
+    ptree("convert", models / first, old := tmp_path / "old.zarr")
+    ptree("convert", models / second, new := tmp_path / "new.zarr")
+    folder = "--to=safetensors", "--config-from", models / "old"
+    ptree("merge", old, new, "--overwrite", *folder, "-o", tmp_path / "out")
     model = loaded(tmp_path / "out")
-    assert not model.lm_head.weight.equal(model.model.embed_tokens.weight)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.weight.equal(loaded(models / "new").lm_head.weight)
+
+
+def test_replacing_only_the_head_unties_the_model(ptree, models, tmp_path):
+    torch.save({HEAD: torch.ones(16, 8)}, head := tmp_path / "head.pt")
+    ptree("merge", models / "bin", head, "--overwrite", "-o", tmp_path / "out")
+    model = loaded(tmp_path / "out")
+    assert model.lm_head.weight.eq(1).all()
+    assert model.model.embed_tokens.weight.equal(loaded(models / "old").lm_head.weight)
+
+
+@pytest.mark.parametrize("stop", ["old.safetensors", "old.pt", "old.npz"])
+def test_bare_weights_in_the_first_place_take_the_next_config(ptree, models, tmp_path, stop):
+    ptree("convert", models / "old", bare := tmp_path / stop)
+    ptree("merge", bare, models / "new", "--average", "--to=safetensors", "-o", tmp_path / "out")
+    old, new, merged = map(loaded, [models / "old", models / "new", tmp_path / "out"])
+    torch.testing.assert_close(merged.lm_head.weight, (old.lm_head.weight + new.lm_head.weight) / 2)
 
 
 def test_a_merge_of_model_folders_keeps_their_format(ptree, models, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from ptreecli.errors import PtreeError, UsageError
 from ptreecli.findings import LeftOut
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents, named_in
-from ptreecli.formats.folder.config import ADAPTER_CONFIG
+from ptreecli.formats.folder.config import ADAPTER_CONFIG, read_config
 from ptreecli.formats.folder.names import ADAPTER
 from ptreecli.models.adapter import is_adapter
 from ptreecli.models.tuned import Folded, fold
@@ -20,6 +21,7 @@ from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
 ScaledAdapter = tuple[Checkpoint, float]
+_OF_THE_STRENGTH = ("lora_alpha", "alpha_pattern", "use_rslora")
 _ARRAYS = re.compile(r"(?!training_args|adapter_model|pytorch_lora).*\.(safetensors|bin|pth?)")
 
 
@@ -40,6 +42,12 @@ def check_unmixed(inputs: Sequence[Checkpoint]) -> None:
         message = "is an adapter. Its tensors would only lie beside the model's, unused"
         file = inputs[kinds.index(True)].location
         refuse("adapter-beside", message, file=file, hint="Fold it in with `lora`.")
+    configs = [(x, read_config(x.contents, ADAPTER_CONFIG)) for x in inputs if all(kinds)]
+    for (first, ours), (other, theirs) in itertools.pairwise((x, c) for x, c in configs if c):
+        for key in [k for k in _OF_THE_STRENGTH if (ours.get(k) or 0) != (theirs.get(k) or 0)]:
+            message = f"has another {key} than {first.location}, and one adapter cannot have both"
+            hint = "Add them up with `method` task."
+            refuse("stale-config", message, file=other.location, hint=hint)
 
 
 def _with_folder(adapter: Checkpoint) -> Checkpoint:

@@ -8,21 +8,32 @@ from collections.abc import Sequence
 
 from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import FOLD_OR_DROP, adapter_beside, model_files
+from ptreecli.formats.folder.config import CONFIG, FOLD_OR_DROP, adapter_beside, model_files
 from ptreecli.formats.folder.names import weights_among
 from ptreecli.models.labels import by_label
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.spelling import spelled_alike
-from ptreecli.models.tied import with_heads
+from ptreecli.models.tied import with_heads, with_winning_heads
 from ptreecli.models.tokenizer import Tokenizer
 from ptreecli.models.vocabulary import by_token, differ
 from ptreecli.ops.merge.new_head import with_tuned_head
 from ptreecli.ops.open import Where
-from ptreecli.ops.write.model_folder import open_supplier
+from ptreecli.ops.write.model_folder import open_supplier, with_files_of
 from ptreecli.refusals import refuse
 from ptreecli.storage.locate import locate
 
 _GGUF_TOKENS = "tokenizer.ggml.tokens"
+_GGUF_TEMPLATE = "tokenizer.chat_template"
+_GGUF_BY_TOKEN = {"token_embd.weight", "output.weight"}
+
+
+def with_a_config(inputs: Sequence[Contents]) -> list[Contents]:
+    """Bare weights in the first place get the files of the first model among the others."""
+    first, *others = inputs
+    model = next((each for each in others if CONFIG in each.files and not each.is_part), None)
+    if model and not model_files(first):
+        first = with_files_of(first, model).replace(original=model.unedited)
+    return [first, *others]
 
 
 def for_arithmetic(
@@ -30,6 +41,12 @@ def for_arithmetic(
 ) -> list[Contents]:
     check_unmerged(inputs)
     _check_gguf_tokens(inputs)
+    tuned = [each.metadata.get(_GGUF_TEMPLATE) for each in inputs[method.has_base :]]
+
+    def votes(each: Contents) -> tuple[bool, int]:
+        return _GGUF_TEMPLATE in each.metadata, tuned.count(each.metadata.get(_GGUF_TEMPLATE))
+
+    inputs = _with_gguf_tokenizer(inputs, sorted(inputs, key=votes))
     source = None if config_from is None else open_supplier(locate(config_from)).contents
     inputs = spelled_alike(inputs)
     if method.has_base:
@@ -48,6 +65,17 @@ def _check_gguf_tokens(inputs: Sequence[Contents]) -> None:
             refuse("other-tokenizer", message, file=other.sources[0], hint=hint)
 
 
+def _with_gguf_tokenizer(inputs: Sequence[Contents], ranked: Sequence[Contents]) -> list[Contents]:
+    """Only the last of `ranked` keeps its own: one's chat template needs that one's end token."""
+    losers = [each for each in ranked if _GGUF_TOKENS in each.metadata][:-1]
+    return [
+        x.replace(metadata={k: v for k, v in x.metadata.items() if not k.startswith("tokenizer.")})
+        if x in losers
+        else x
+        for x in inputs
+    ]
+
+
 def check_unmerged(inputs: Sequence[Contents]) -> None:
     adapted = [*filter(adapter_beside, inputs)]
     if 0 < len(adapted) < len(inputs):
@@ -63,6 +91,10 @@ def check_unmerged(inputs: Sequence[Contents]) -> None:
 
 def for_overwriting(inputs: Sequence[Contents]) -> list[Contents]:
     """The input whose embedding wins brings its tokenizer."""
+    inputs = with_winning_heads(inputs)
+    winners = {name: each for each in inputs for name in _GGUF_BY_TOKEN & each.named.keys()}
+    _check_gguf_tokens([*winners.values()])
+    inputs = _with_gguf_tokenizer(inputs, sorted(inputs, key=[*winners.values()].__contains__))
     having = (
         [each for each in inputs if Tokenizer(each) and vocabulary_axes(each)]
         if differ(inputs)

@@ -19,7 +19,7 @@ from ptreecli.models.tuned import Folded
 from ptreecli.ops.convert.convert import Conversion, Converted, edit_and_write
 from ptreecli.ops.convert.editing import prepared
 from ptreecli.ops.merge.adapters import check_unmixed, fold_adapters, open_with_adapters
-from ptreecli.ops.merge.matching import for_arithmetic, for_overwriting
+from ptreecli.ops.merge.matching import for_arithmetic, for_overwriting, with_a_config
 from ptreecli.ops.merge.union import Union, union
 from ptreecli.ops.open import Selection, Where
 from ptreecli.ops.runs.metrics import METRICS
@@ -89,6 +89,7 @@ def merge(
         method.check_base(how.base is not None)
         if request.output.config_from is None:
             check_alike(given, request.output.config)
+            given = with_a_config(given)
         given = for_arithmetic(given, method, request.output.config_from)
         trees = [each.tree for each in given]
         names = [str(each.location) for each in inputs]

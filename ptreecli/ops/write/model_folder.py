@@ -42,22 +42,20 @@ _ELSEWHERE = "Write to another folder."
 
 def with_files_from(contents: Contents, where: Where) -> Contents:
     supplier = open_supplier(locate(where))
-    if supplier.contents.files.keys() & CONFIGS == {ADAPTER_CONFIG} and not lora_factors(
-        dict(contents.arrays)
-    ):
-        sources = [*contents.sources, supplier.opened_as]
-        return with_tokenizer_of(contents, supplier.contents).replace(sources=sources)
+    model, sources = supplier.contents, [*contents.sources, supplier.opened_as]
+    if model.files.keys() & CONFIGS == {ADAPTER_CONFIG} and not lora_factors(dict(contents.arrays)):
+        return with_tokenizer_of(contents, model).replace(sources=sources)
+    original = model.replace(tree={}) if supplier.faults else model
+    return with_files_of(contents, model).replace(sources=sources, original=original)
+
+
+def with_files_of(contents: Contents, model: Contents) -> Contents:
     # An adapter belongs to the weights that it lies beside.
-    theirs = model_files(supplier.contents.with_files({}, adapter_beside(supplier.contents)))
+    theirs = model_files(model.with_files({}, adapter_beside(model)))
     files = {key: file for key, file in theirs.items() if not beside.is_training_state(key)}
     lost = model_files(contents).keys() - files - adapter_beside(contents).keys()
     contents = contents.without_files(lost, "`config_from` supplies the model's files")
-    return with_names(contents, recorded_names(supplier.contents)).replace(
-        files={**contents.files, **files},
-        sources=[*contents.sources, supplier.opened_as],
-        original=supplier.contents.replace(tree={}) if supplier.faults else supplier.contents,
-        is_part=False,
-    )
+    return with_names(contents, recorded_names(model)).with_files(files).replace(is_part=False)
 
 
 def open_supplier(location: Location) -> Checkpoint:

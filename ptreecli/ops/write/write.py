@@ -214,7 +214,7 @@ def _for_gguf(contents: Contents, output: Output) -> Contents:
         if "gguf" in contents.layout:
             hint = "Set its keys with `config`, or go by way of a model folder."
             raise UsageError("a GGUF file has its own config", hint=hint)
-        contents = with_files_from(contents, output.config_from)
+        contents = refit_quantization(with_files_from(contents, output.config_from))
     return as_gguf(contents, output.config, output.quantize)
 
 
