@@ -40,6 +40,12 @@ def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterat
             yield f"{names[0]} is {kind}" + (f" ({len(names) - 1:,} more too)" if names[1:] else "")
 
 
+def _overlaps(tensor: Tensor, others: list[Tensor]) -> bool:
+    """Whether another name of its parameter holds the same part of that."""
+    whole, place = (None, None), (tensor.expert, tensor.part)
+    return any(whole in (place, at := (t.expert, t.part)) or at == place for t in others)
+
+
 class _Changes:
     def __init__(self, old: Keys, new: Keys, before: Named, after: Named) -> None:
         self._old, self._new, self._before, self._after = old, new, before, after
@@ -156,8 +162,7 @@ class _Changes:
 
     def _is_spare(self, tensor: Tensor, others: list[Tensor]) -> bool:
         """`others` are new names for the same parameter."""
-        whole, place = (None, None), (tensor.expert, tensor.part)
-        if any(whole in (place, at := (t.expert, t.part)) or at == place for t in others):
+        if _overlaps(tensor, others):
             return True
         counts = [expected(self._new, size) for size in tensor.sizes if size.axis == -3]
         if tensor.expert is not None and any(n and tensor.expert >= n for n in counts):
@@ -169,7 +174,9 @@ class _Changes:
         names = [name for name in self._after if name not in self._before]
         if self._model and names:
             had = self._model.loaded(self._before.keys() - self._after.keys())
+            kept = self._model.loaded(self._before.keys() & self._after.keys())
             for tensor in known_tensors(self._model, names):
+                yield from [tensor.stored] * _overlaps(tensor, kept.get(tensor.loaded, []))
                 flags = [bool(self._new.get(path)) for path in tensor.switches]
                 if flags and not any(flags) and tensor.varies and tensor.loaded not in had:
                     yield from [tensor.stored] * (not self._is_changed(tensor.switches))

@@ -8,8 +8,15 @@ from collections.abc import Sequence
 
 from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import CONFIG, FOLD_OR_DROP, adapter_beside, model_files
+from ptreecli.formats.folder.config import (
+    CONFIG,
+    FOLD_OR_DROP,
+    adapter_beside,
+    config_if_sound,
+    model_files,
+)
 from ptreecli.formats.folder.names import weights_among
+from ptreecli.models.consistency import is_foreign
 from ptreecli.models.labels import by_label
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.spelling import spelled_alike
@@ -91,7 +98,13 @@ def check_unmerged(inputs: Sequence[Contents]) -> None:
 
 def for_overwriting(inputs: Sequence[Contents]) -> list[Contents]:
     """The input whose embedding wins brings its tokenizer."""
-    inputs = with_winning_heads(inputs)
+    inputs = with_winning_heads([inputs[0], *spelled_alike(inputs)[1:]])
+    config = config_if_sound(inputs[0], CONFIG) or {}
+    for each in inputs[1:]:
+        if is_foreign(config, each.named) and each.named.keys().isdisjoint(inputs[0].named):
+            message = f"would overwrite nothing: the model has no such names as {min(each.named)}"
+            hint = "Give them its names first, with `convert` and `rename` or `subtree`."
+            refuse("stale-config", message, file=each.sources[0], hint=hint)
     winners = {name: each for each in inputs for name in _GGUF_BY_TOKEN & each.named.keys()}
     _check_gguf_tokens([*winners.values()])
     inputs = _with_gguf_tokenizer(inputs, sorted(inputs, key=[*winners.values()].__contains__))
