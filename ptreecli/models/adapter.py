@@ -249,7 +249,7 @@ def is_targeted(module: str, config: Mapping[str, Any]) -> bool:
     if layers in (None, []) or isinstance(targets, str) or module in targets:
         return is_among(targets)
     numbers = map(str, layers if isinstance(layers, list) else [layers])
-    return is_among(targets) and next(filter(str.isdigit, module.split(".")), None) in numbers
+    return is_among(targets) and next(filter(str.isdigit, module.split(".")), "") in numbers
 
 
 def _matches(pattern: str, module: str) -> bool:
