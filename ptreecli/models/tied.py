@@ -47,10 +47,8 @@ def _storing(contents: Contents, others: Sequence[Contents]) -> Contents:
         return _grafted(contents, [(model.path(n), x) for n, x in model.unstored() if n in lacking])
     head, table = "output.weight", contents.named.get("token_embd.weight")
     # llama.cpp ties where the file has no head. A part of a file may have left its head behind.
-    is_whole = head not in contents.unedited.named and not contents.layout.get("gguf", {}).get(
-        "stale"
-    )
-    is_tied = table is not None and head in lacking and is_whole
+    is_part = head in contents.unedited.named or "stale" in contents.layout.get("gguf", ())
+    is_tied = table is not None and head in lacking and not is_part
     return _grafted(contents, [(Path.dotted(head), table)] if is_tied else [])
 
 

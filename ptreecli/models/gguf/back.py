@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 
 from ptreecli.editing import arrays as views
@@ -17,6 +18,7 @@ from ptreecli.models.gguf.architectures import ARCHITECTURES, EMBEDDING
 from ptreecli.models.gguf.model import GgufModel, differs
 from ptreecli.models.gguf.transforms import transformed
 from ptreecli.models.settings import apply_setting
+from ptreecli.models.tokenizer import Tokenizer
 from ptreecli.quantization.leaf import Quantized
 from ptreecli.refusals import allowing, refuse
 from ptreecli.tree.paths import Path
@@ -28,6 +30,7 @@ _COMPARED = (
     *("attention.head_count", "attention.head_count_kv", "attention.layer_norm_rms_epsilon"),
 )
 _ROPE_FACTORS = "rope_f"  # The names of these tensors start so. A config states them.
+_PADDING = re.compile(r"\[PAD[0-9]+\]|<dummy[0-9]+>")
 _HINT = "Name the model that the file was made from with `config_from`, or correct its `config`."
 
 
@@ -64,6 +67,7 @@ def from_gguf(contents: Contents, settings: Sequence[str]) -> Contents:
                 leaf = transformed(model, name, leaf, back=True)
             arrays |= zip(names, views.unstacked(leaf, 0) if is_stacked else [leaf], strict=True)
         _compare(model, contents)
+        _compare_tokens(contents)
     tree = from_names({name: x for name, x in arrays.items() if not name.startswith(_ROPE_FACTORS)})
     return contents.with_layout("gguf", None).replace(tree=tree, metadata={})
 
@@ -81,6 +85,23 @@ def _compare(model: GgufModel, contents: Contents) -> None:
     for name in sorted(contents.named.keys() - factors.keys()):
         if name.startswith(_ROPE_FACTORS):
             refuse("stale-config", f"the config's rope is not scaled by {name}", hint=_HINT)
+
+
+def _compare_tokens(contents: Contents) -> None:
+    """llama.cpp's converter makes up names for spare rows, and spells some tokens with spaces."""
+    tokenizer = Tokenizer(contents)
+    texts = {id: text for text, id in tokenizer.ids.items()}
+    for id, token in enumerate(contents.metadata.get("tokenizer.ggml.tokens", ())):
+        if id in texts:
+            is_same = token.replace("▁", " ") == texts[id].replace("▁", " ")
+        else:
+            is_same = not tokenizer.pieces or bool(_PADDING.fullmatch(token))
+        if not is_same:
+            message = (
+                f"the GGUF file's token {id} is {token!r}, and the tokenizer's {texts.get(id)!r}"
+            )
+            hint = "Name a folder that has the file's own tokenizer with `config_from`."
+            refuse("other-tokenizer", message, hint=hint, file=contents.sources[0])
 
 
 def _is_from_file(contents: Contents, leaf: ArrayLeaf) -> bool:

@@ -94,6 +94,9 @@ def _contradictions(before: Contents, after: Contents) -> Iterator[tuple[str, st
     old, new, start = _shapes(before), _shapes(after), _start(before)
     layers, origins = _layers(old), _origins(before, after)
     wanted = {name: shape for name, shape in old.items() if not _IN_LAYER.fullmatch(name)}
+    family = FAMILIES.get(start[:-1])
+    if family and not family.always_tied and "output.weight" in new:  # Then it is no longer tied.
+        wanted.setdefault("output.weight", new.get("token_embd.weight", ()))
     for n in range(len(origins)):
         like = layers.get(n) or layers.get(len(layers) - 1, {})
         wanted |= {f"blk.{n}.{rest}": shape for rest, shape in like.items()}
@@ -111,7 +114,7 @@ def _contradictions(before: Contents, after: Contents) -> Iterator[tuple[str, st
             message = f"{start}{key} is {now}, but the tensors have {size}"
             yield message, f"Set it to that, with `config` {start}{key}={size}."
 
-    if new.keys() == old.keys() and origins == [*range(len(origins))]:
+    if origins == [*range(len(layers))]:
         return
     for key, value in before.metadata.items():
         is_by_layer = (
@@ -120,7 +123,6 @@ def _contradictions(before: Contents, after: Contents) -> Iterator[tuple[str, st
         if is_by_layer and after.metadata.get(key) != (picked := [value[n] for n in origins]):
             hint = f"Set it, with `config` '{key}={json.dumps(picked)}'."
             yield f"{key} has a value for each of the old layers", hint
-    family = FAMILIES.get(start[:-1])
     period = (family.period or 1) if family else len(layers) + len(origins)
     is_rescaled = family and family.wide_at in ({len(layers)} ^ {len(origins)}) - {0}
     if is_rescaled or any((n - origin) % period for n, origin in enumerate(origins)):

@@ -68,3 +68,11 @@ def test_dequantised_weights_go_with_the_quantised_models_config(root, ptree, tm
     ptree("convert", plain, bare := tmp_path / "bare.safetensors")
     ptree("convert", bare, out := tmp_path / "out.gguf", "--config-from", fp8)
     assert distance(plain, *llamacpp.logits(out, PROMPT)) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["--average", "--overwrite"])
+def test_a_tied_file_gets_the_head_of_an_untied_one(root, ptree, tmp_path, method):
+    ptree("merge", root / "tied", root / "plain", method, "-o", wanted := tmp_path / "wanted")
+    inputs = root / "tied.gguf", root / "plain.gguf"
+    ptree("merge", *inputs, method, "-o", out := tmp_path / "out.gguf")
+    assert distance(wanted, *llamacpp.logits(out, PROMPT)) < 1e-3
