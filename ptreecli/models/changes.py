@@ -28,12 +28,11 @@ def unexplained(old: Config, new: Config, before: Named, after: Named) -> Iterat
     changes = _Changes(Keys(old), Keys(new), before, after)
     yield from changes.behind()
     is_adapter = "peft_type" in new  # Its config has the rank, and few names.
+    added = changes.untargeted() if is_adapter else changes.added()
     kinds = {
         "of another shape than the config gives": changes.reshaped(),
         "gone, so the loader would make it up": changes.halved() if is_adapter else changes.gone(),
-        "new, and the loader would not read it": changes.untargeted()
-        if is_adapter
-        else changes.added(),
+        "new, and the loader would not read it": added,
     }
     for kind, found in kinds.items():
         if names := [*dict.fromkeys(found)]:

@@ -15,9 +15,11 @@ from ptreecli.models.architectures import NUMBER, TIE, architecture, is_in_layer
 from ptreecli.models.consistency import HEAD, embeddings, known_tensors, stored_sizes
 from ptreecli.models.keys import Keys, flattened
 from ptreecli.models.layers import Doubt, Layers, LayerStack, numbered, restate, stacks
+from ptreecli.models.renumbering import picks
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VOCABULARY = re.compile(r"((text_config|encoder|decoder)\.)*vocab_size")
+_START = re.compile(r"init_(\w+_)?weights")
 _SENSITIVE = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log)$")
 
 
@@ -71,10 +73,33 @@ class ConfigFollower:
         config, before, after = self._config, self._before, self._after
         if not before or _dtypes(config, before) != _dtypes(config, after):
             follow_dtype(config, after)
+        if "peft_type" in config:  # Or PEFT makes up a random change for a module that has none.
+            config |= {k: True for k, x in config.items() if x is False and _START.fullmatch(k)}
         if "model_type" in config:
             self._follow_layers()
             self._follow_vocabulary()
             self._follow_ties()
+
+    def follow_renumbered(self, before: Named) -> None:
+        """Where the names are not the loader's, a stack is known only by its depth."""
+        found = picks(before, self._after)
+        if all(origins == [*range(count)] for count, origins in found):
+            return
+        groups = self._keys.architecture.layers if self._keys.architecture else ()
+        names = [f"{name}.0.weight" for facts in groups for name in facts["stacks"]]
+        known = {stack.key: stack for stack in stacks(self._config, names or before)}
+        for key, stack in known.items():
+            same = [origins for count, origins in found if count == stack.depth]
+            if all(origins == [*range(stack.depth)] for origins in same):
+                continue
+            rivals = sum(each.depth == stack.depth for each in known.values())
+            if same.count(same[0]) == len(same) >= rivals:
+                self.doubts += restate(self._config, stack, same[0])
+                self.origins[key] = same[0]
+            else:
+                message = f"layers have moved, and their names do not tell if {key} counts them"
+                hint = "Move them while they have the loader's names."
+                self.doubts.append(Doubt(message, (self._keys.spelled(key),), hint))
 
     def _follow_vocabulary(self) -> None:
         """Only if the embedding, the head and their biases have all grown or shrunk alike."""
@@ -113,12 +138,12 @@ class ConfigFollower:
         found = stacks(self._config, self._before)
         levels = {stack.name: len(NUMBER.findall(stack.name)) for stack in found}
         now = {level: numbered(self._after, level) for level in {*levels.values()}}
-        picks = {s.name: self._origins(s, now[levels[s.name]].get(s.name, {})) for s in found}
+        picked = {s.name: self._origins(s, now[levels[s.name]].get(s.name, {})) for s in found}
         depths = {stack.key: stack.depth for stack in found}
         for key in depths:
             group = [stack for stack in found if stack.key == key]
-            origins = picks[group[0].name]
-            if not origins or any(picks[stack.name] != origins for stack in group):
+            origins = picked[group[0].name]
+            if not origins or any(picked[stack.name] != origins for stack in group):
                 self.doubts += _gap(group[0], now[levels[group[0].name]].get(group[0].name, {}))
             elif origins != [*range(group[0].depth)]:
                 self._restate(group, origins)

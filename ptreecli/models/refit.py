@@ -14,6 +14,7 @@ from ptreecli.formats.folder.config import (
     CONFIG,
     MODULES,
     PIPELINE_INDEXES,
+    UNFIT,
     Config,
     config_if_sound,
     model_files,
@@ -48,6 +49,11 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
 
     A config that would not fit is refused in a model folder. From a part that was taken on purpose,
     and from an output that no loader reads as a model, it is left out."""
+    unfit = {k: why for k, why in contents.layout.get(UNFIT, {}).items() if k not in contents.files}
+    contents = contents.with_layout(UNFIT, unfit)
+    for key, why in unfit.items() if is_folder and not contents.is_part else ():
+        hint = "Supply one with `config_from`, or make all edits in one job."
+        refuse("stale-config", f"an earlier job left it out: {why}", hint=hint, file=key)
     if not (model_files(contents) or settings):
         return contents
     original = contents.unedited
@@ -56,11 +62,13 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     for key, model in models.items():
         if (settings or before.get(key) is not model.tree) and (config := _read(contents, key)):
             old, new = by_name(before.get(key, {})), by_name(model.tree)
-            if is_folder or not old or old.keys() & new.keys() or contents.is_part:
-                followers[key] = ConfigFollower(config, {} if is_foreign(config, old) else old, new)
-                followers[key].follow()
-                contents = with_config(contents, config, key)
-                contents = _with_alignment_heads(contents, model, followers[key])
+            waits = not (is_folder or contents.is_part) and old.keys().isdisjoint(new)
+            is_away = waits or is_foreign(config, old)
+            followers[key] = follower = ConfigFollower(config, {} if is_away else old, new)
+            if is_away:
+                follower.follow_renumbered(old)
+            follower.follow()
+            contents = _with_alignment_heads(with_config(contents, config, key), model, follower)
     contents = contents.replace(original=original)
     for text in settings:
         contents = apply_setting(contents, text)
@@ -76,8 +84,10 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     if not settings and (contents.is_part or not is_folder):
         faults = {*findings(contents, is_folder)} if followers else set()
         faults -= {*findings(original, is_folder)} if faults else set()
-        stale = {key for key, _ in doubts} | {str(finding.file) for finding in faults}
-        stale |= {key for key in contents.files if key.partition("/")[0] in lost}
+        reasons = dict(sorted((str(finding.file), finding.message) for finding in faults))
+        reasons |= {key: doubt.message for key, doubt in doubts[::-1]}
+        contents = contents.with_layout(UNFIT, None if contents.is_part else unfit | reasons)
+        stale = {*reasons, *[key for key in contents.files if key.partition("/")[0] in lost]}
         return contents.without_files(stale, "it does not describe these weights")
     for key, doubt in doubts:
         refuse("stale-config", doubt.message, hint=doubt.hint or _HINT, file=key)
@@ -114,10 +124,8 @@ def _foreign(contents: Contents) -> Iterator[tuple[str, Doubt]]:
             yield key, Doubt(next(contradictions(config, arrays)), hint=hint)
         elif config.get("peft_type") == "LORA":
             for name in [n for n in arrays if ".lora_" in n and not n.startswith(PREFIX)][:1]:
-                yield (
-                    key,
-                    Doubt(f"PEFT reads names that start with {PREFIX}, not {name}", hint=hint),
-                )
+                message = f"PEFT reads names that start with {PREFIX}, not {name}"
+                yield key, Doubt(message, hint=hint)
 
 
 def _doubts(

@@ -19,6 +19,7 @@ MODULES = "modules.json"  # Of sentence-transformers.
 DTYPE_KEYS = ("dtype", "torch_dtype")  # Versions of transformers differ in which they read.
 QUANTIZATION_KEY = "quantization_config"
 WEIGHTS_KEY = "transformers_weights"  # In a config: the file to load instead of the usual one.
+UNFIT = "unfit"  # In a layout: the configs that an earlier job left out, each with the reason.
 FOLD_OR_DROP = "Fold it in first with `lora`, or leave it out with `drop` 'adapter_*'."
 
 Config = dict[str, Any]

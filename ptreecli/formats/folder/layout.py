@@ -17,6 +17,7 @@ from ptreecli.formats.folder.config import (
     HOME,
     MODULES,
     PIPELINE_INDEXES,
+    UNFIT,
     WEIGHTS_KEY,
     config_if_sound,
     model_files,
@@ -94,6 +95,8 @@ class ModelFiles(Follower):
         part = contents.without_files(outside, "outside the subtree")
         files = {key.removeprefix(f"{folder}/"): file for key, file in part.files.items()}
         part = with_names(part.replace(files=files), {"": recorded_names(contents)[folder]})
+        why = contents.layout.get(UNFIT, {}).get(f"{folder}/{CONFIG}")
+        part = part.with_layout(UNFIT, why and {CONFIG: why})
         whole = part.replace(tree=contents.original.tree[folder], original=None)
         return part.replace(original=whole, is_part=len(root) > 1)
 

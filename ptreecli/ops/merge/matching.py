@@ -10,7 +10,9 @@ from ptreecli.editing.arithmetic.methods import Method
 from ptreecli.formats.contents import Contents
 from ptreecli.formats.folder.config import (
     CONFIG,
+    CONFIGS,
     FOLD_OR_DROP,
+    MODULES,
     adapter_beside,
     config_if_sound,
     model_files,
@@ -21,7 +23,7 @@ from ptreecli.models.labels import by_label
 from ptreecli.models.parameters import vocabulary_axes
 from ptreecli.models.spelling import spelled_alike
 from ptreecli.models.tied import with_heads, with_winning_heads
-from ptreecli.models.tokenizer import Tokenizer
+from ptreecli.models.tokenizer import Tokenizer, with_tokenizer
 from ptreecli.models.vocabulary import by_token, differ
 from ptreecli.ops.merge.new_head import with_tuned_head
 from ptreecli.ops.open import Where
@@ -35,11 +37,13 @@ _GGUF_BY_TOKEN = {"token_embd.weight", "output.weight"}
 
 
 def with_a_config(inputs: Sequence[Contents]) -> list[Contents]:
-    """Bare weights in the first place get the files of the first model among the others."""
+    """Weights without one, in the first place, get the files of the first model among the others.
+    They keep their own tokenizer."""
     first, *others = inputs
-    model = next((each for each in others if CONFIG in each.files and not each.is_part), None)
-    if model and not model_files(first):
-        first = with_files_of(first, model).replace(original=model.unedited)
+    models = [each for each in inputs if each.files.keys() & {*CONFIGS, MODULES}]
+    if first not in models and (model := next((x for x in models if not x.is_part), None)):
+        first = with_files_of(first, with_tokenizer(model, Tokenizer(first)))
+        first = first.replace(original=model.unedited)
     return [first, *others]
 
 

@@ -98,6 +98,7 @@ def merge(
         if how.overwrite and request.output.config_from is None:
             check_alike(given, [*request.output.config, *OF_THE_DEPTH])
             check_overwritten(given, request.output.config)
+        given = with_a_config(given) if request.output.config_from is None else given
         given = for_overwriting(given) if how.overwrite else given
         combined = union(given, overwrite=how.overwrite)
     contents = adapter or joined(combined.tree, without_repeats(given) if method else given)

@@ -11,7 +11,13 @@ from ptreecli.engine.zeros import find_zeros
 from ptreecli.errors import UsageError
 from ptreecli.findings import Finding
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.folder.config import ADAPTER_CONFIG, CONFIG, FOLD_OR_DROP, adapter_beside
+from ptreecli.formats.folder.config import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    FOLD_OR_DROP,
+    UNFIT,
+    adapter_beside,
+)
 from ptreecli.formats.writer import Writer
 from ptreecli.models import check as models
 from ptreecli.models.architectures import is_in_layer
@@ -32,7 +38,8 @@ def check(contents: Contents, writer: type[Writer], *, has_config: bool) -> None
         for each in found:
             if each not in known:
                 refuse_finding(each)
-    if has_config and not writer.holds_everything:
+    is_folder = has_config and not writer.holds_everything
+    if (is_folder and CONFIG in contents.files) or (has_config and UNFIT in contents.layout):
         _check_declared(contents, original)
     if has_config and adapter_beside(contents):
         _check_adapter(contents, original)
@@ -58,7 +65,7 @@ def _check_adapter(contents: Contents, original: Contents) -> None:
 
 
 def _check_declared(contents: Contents, original: Contents) -> None:
-    is_quantized = CONFIG in contents.files and contents is not original and layers_in(contents)
+    is_quantized = contents is not original and layers_in(contents)
     if is_quantized and settings_of(original).sections and not settings_of(contents).sections:
         message = "would no longer say that the weights are quantised"
         refuse("quantized", message, file=CONFIG, hint=DEQUANTIZE)

@@ -31,6 +31,7 @@ from ptreecli.formats.folder.names import (
     split_variant,
     weights_among,
 )
+from ptreecli.models.labels import check_overwritten
 from ptreecli.models.tokenizer import with_tokenizer_of
 from ptreecli.ops.open import Where
 from ptreecli.refusals import refuse
@@ -86,6 +87,7 @@ def in_place_of(contents: Contents, old: Checkpoint) -> Contents:
     """Weights that come with no config take the name and the configs of those that they replace."""
     if recorded_names(contents) or contents.files.keys() & {*CONFIGS, MODULES}:
         return contents
+    check_overwritten([old.contents, contents], ())
     names = {model.folder: split_variant(model.name)[0] for model in models_in(old.contents)}
     configs = {
         key: Companion.of_bytes(file.read(), HOME)

@@ -16,6 +16,7 @@ from ptreecli.formats.folder.config import CONFIG
 from ptreecli.formats.folder.layout import naming_its_weights
 from ptreecli.formats.orbax import run_metadata
 from ptreecli.formats.writer import WriteOptions
+from ptreecli.models.labels import keeping_labels
 from ptreecli.models.quantization import refit_quantization
 from ptreecli.models.refit import refit, without_broken_state
 from ptreecli.ops.open import Where
@@ -173,9 +174,10 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
     writer = format.load_writer()
     suffix = writer.weights_suffix if writer.writes_folder(contents, options) else None
     old = model_at(target) if suffix and output.force else None
+    given, has_config = contents, bool(suffix or writer.holds_everything)
     if format.name == "gguf":
         contents = _for_gguf(contents, output)
-    elif suffix or writer.holds_everything:
+    elif has_config:
         if output.config_from is not None:
             contents = with_files_from(contents, output.config_from)
         contents = without_unfetched(contents)
@@ -194,7 +196,9 @@ def checked_job(contents: Contents, path: Where, output: Output) -> Job:
         raise UsageError("this output has no room for a config", file=target, hint=hint)
     if not writer.holds_everything and format.name != "gguf":
         check_encodings(contents)
-    check(contents, writer, has_config=bool(suffix or writer.holds_everything))
+    check(contents, writer, has_config=has_config)
+    if writer.holds_metadata and format.name != "gguf":
+        contents = keeping_labels(contents, given, has_config=has_config)
     if output.quantizes and format.name != "gguf":
         contents = quantized_folder(contents, suffix, output.quantize, output.quantize_like)
     if suffix:
