@@ -38,6 +38,10 @@ _OF_SAVING = re.compile(
 _SAVED_ANEW = (*CONFIGS, GENERATION_CONFIG, "tokenizer_config.json")
 _PLACE = re.compile(r"^(feature_extractor|image_processor)\.|\.(shortest_edge|height)$")
 OF_THE_DEPTH = ("num_hidden_layers", "layer_types")  # Where only some layers are taken from each.
+_OF_THE_OUTPUT = {  # Beside the weights' own configs, these say what their output means.
+    r"[0-9]+_Pooling/config\.json": ("pooling_mode", "mean"),
+    r"scheduler/scheduler_config\.json": ("prediction_type", "epsilon"),
+}
 _FAMILY = "general.architecture"
 _ROPE = re.compile(r"rope_(scaling|parameters)\.")
 
@@ -46,6 +50,7 @@ def check_alike(inputs: Sequence[Contents], settings: Sequence[str]) -> None:
     """The user may choose a value with one of `settings`."""
     chosen = {_plain(text.partition("=")[0].strip() + ".") for text in settings}
     _check_gguf_keys(inputs, chosen)
+    _check_meaning(inputs, chosen)
     for model in models_in(inputs[0]):
         key = model.key(CONFIG)
         configs = [(each, config) for each in inputs if (config := read_config(each, key))]
@@ -103,9 +108,21 @@ def _settings(contents: Contents, key: str) -> Config:
         for path, value in flattened(config_if_sound(contents, each) or {}).items():
             if mode := re.fullmatch(r"pooling_mode_(\w+)_tokens?", path):
                 found |= {"pooling_mode": mode[1]} if value else {}
-            elif not re.search("_type$|_class$|version", path):
+            elif not re.search("(?<!prediction)_type$|_class$|version", path):
                 found[_PLACE.sub("", path)] = value
     return found
+
+
+def _check_meaning(inputs: Sequence[Contents], chosen: Container[str]) -> None:
+    for pattern, (name, default) in _OF_THE_OUTPUT.items():
+        for key in [key for key in inputs[0].files if re.fullmatch(pattern, key)]:
+            values = {
+                str(_settings(x, key).get(name, default)): x for x in inputs if key in x.files
+            }
+            if len(values) > 1 and f"{key.partition('/')[0]}.{name}." not in chosen:
+                found = ", and ".join(f"{value} in {x.sources[0]}" for value, x in values.items())
+                hint = "Choose with `config_from` FOLDER."
+                refuse("stale-config", f"{name} is {found}", hint=hint, file=key)
 
 
 def _check_gguf_keys(inputs: Sequence[Contents], chosen: Container[str]) -> None:

@@ -21,10 +21,11 @@ from ptreecli.formats.folder.config import (
     read_config,
     with_config,
 )
-from ptreecli.formats.folder.layout import Model, models_in
+from ptreecli.formats.folder.layout import Model, models_in, recorded_names
 from ptreecli.formats.folder.names import ADAPTER, split_variant
 from ptreecli.lazy.leaf import by_name
 from ptreecli.models.adapter import PREFIX
+from ptreecli.models.architectures import architecture
 from ptreecli.models.changes import unexplained
 from ptreecli.models.check import findings, is_for_transformers
 from ptreecli.models.consistency import contradictions, is_foreign
@@ -36,7 +37,7 @@ from ptreecli.models.tokenizer import GENERATION_CONFIG, Tokenizer
 from ptreecli.refusals import refuse
 from ptreecli.tree.paths import Path
 
-_OF_A_LOADER = ("model_type", "_class_name", "peft_type", "architecture")
+_OF_A_LOADER = ("model_type", "_class_name", "peft_type", "architecture", "in_features")
 _UNLISTED = (None, [None, None])
 _HINT = (
     "Edit the other weights to match, or say what has changed with `config`. "
@@ -62,8 +63,10 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     for key, model in models.items():
         if (settings or before.get(key) is not model.tree) and (config := _read(contents, key)):
             old, new = by_name(before.get(key, {})), by_name(model.tree)
-            waits = not (is_folder or contents.is_part) and old.keys().isdisjoint(new)
-            is_away = waits or is_foreign(config, old)
+            # A config can wait for its names only if a later job can tell that they are back.
+            can_wait = architecture(config) or "peft_type" in config
+            has_left = not (is_folder or contents.is_part) and old.keys().isdisjoint(new)
+            is_away = (can_wait and has_left) or is_foreign(config, old)
             followers[key] = follower = ConfigFollower(config, {} if is_away else old, new)
             if is_away:
                 follower.follow_renumbered(old)
@@ -80,6 +83,8 @@ def refit(contents: Contents, settings: Sequence[str], *, is_folder: bool = True
     ]
     lost = sorted({posixpath.dirname(key) for key in before.keys() - models.keys()} - {""})
     lost = lost if any(model.folder for model in models.values()) else []
+    if is_folder and MODULES in contents.files:  # Also those that an earlier job has lost.
+        lost = sorted(recorded_names(contents).keys() - {"", *map(posixpath.dirname, models)})
     doubts += _lost_components(contents, lost)
     if not settings and (contents.is_part or not is_folder):
         faults = {*findings(contents, is_folder)} if followers else set()

@@ -145,7 +145,8 @@ def test_a_file_that_was_saved_anew_is_named_only_if_it_differs(ptree, tmp_path,
     a = filled(saved(tmp_path / "a", bert()), OLD_FILES | {"training_args.bin": "a"})
     b = filled(saved(tmp_path / "b", bert()), NEW_FILES | changed | {"training_args.bin": "b"})
     (b / "trainer_state.slimmed.json").write_text("{}")
-    lost = ptree("merge", a, b, "--average", "-o", tmp_path / "out", "--json").json["left_out"]
+    options = "--average", "--json", *["--allow=stale-config"] * (POOLING in changed)
+    lost = ptree("merge", a, b, *options, "-o", tmp_path / "out").json["left_out"]
     wanted = [f"{b}/{name.partition('/')[0]}" for name in changed]
     assert [each["name"] for each in lost] == ["training_args.bin", *wanted]
 
