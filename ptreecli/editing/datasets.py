@@ -19,6 +19,7 @@ from ptreecli.lazy.ties import are_equal
 from ptreecli.lazy.views import SlicedArray
 from ptreecli.refusals import refuse
 from ptreecli.tree import surgery
+from ptreecli.tree.branches import is_empty
 from ptreecli.tree.paths import Path
 
 _CODE = "unlike-labels"
@@ -89,6 +90,14 @@ def findings(contents: Contents) -> Iterator[Finding]:
         if not leaf.element.in_numpy:
             message = f"xarray cannot open a dataset that holds {leaf.element.name}"
             yield Finding("error", "unloadable", message, hint="Use `cast` f32 or f16.")
+    groups = {group for group, _ in sizes}
+    for path, leaf in contents.leaves if groups else ():
+        if not isinstance(leaf, ArrayLeaf):
+            if path.parent in groups and not is_empty(leaf):
+                hint = "Leave it out with `drop`, or make it an array, as `set` x=1:i32 does."
+                yield Finding("error", _CODE, "a dataset holds only arrays", path=path, hint=hint)
+        elif path.parent in groups and leaf.ndim and not leaf.facts.dimension_names:
+            sizes[path.parent, None] = set()
     for (group, name), extents in sizes.items():
         if name is None:
             hint = "Leave that array out with `drop`, or write a format that has no labels."
@@ -98,6 +107,16 @@ def findings(contents: Contents) -> Iterator[Finding]:
         elif len(extents) > 1:
             message = f"the dimension {name!r} would have several lengths"
             yield Finding("error", _CODE, message, path=group or None, hint=_ALIKE)
+
+
+def check_retyped(path: Path, source: ArrayLeaf, leaf: ArrayLeaf) -> None:
+    """A program has given a variable another dtype, and nothing tells what its numbers mean now."""
+    is_retyped = source.element != leaf.element and not leaf.facts.dimension_names
+    if not (is_retyped and labelled([(path, source)])):
+        return
+    if source.fixed or leaf.fixed or _markers(path, source):
+        message = f"is no longer {source.element}, so its labels may not fit its values"
+        refuse(_CODE, message, path=path, hint="Keep its dtype, and `cast` with `convert`.")
 
 
 def _lies_with(coordinate: Path, variable: Path) -> bool:
@@ -215,10 +234,14 @@ def _computed(path: Path, leaf: ArrayLeaf, parts: Sequence[ArrayLeaf]) -> ArrayL
     for name in sorted({n for x in others for n in first | x if first.get(n) != x.get(n)}):
         hint = "Store the inputs in the same way, or leave this variable out with `drop`."
         refuse(_CODE, f"the inputs differ in its {name}", path=path, hint=hint)
+    if not (markers := _markers(path, leaf)):
+        return leaf
+    return ElementwiseArray(_Masked(markers), [leaf, *parts], leaf, leaf.element, path.quoted())
+
+
+def _markers(path: Path, leaf: ArrayLeaf) -> list[float]:
+    """The numbers other than NaN that stand for missing data."""
     attributes = attributes_of(leaf)
     with parsing(path.quoted(), "fill value"):
         told = [attributes[name] for name in labels.MARKERS if name in attributes]
-        markers = [x for each in told for x in labels.marked_numbers(each) if not math.isnan(x)]
-    if not markers:
-        return leaf
-    return ElementwiseArray(_Masked(markers), [leaf, *parts], leaf, leaf.element, path.quoted())
+        return [x for each in told for x in labels.marked_numbers(each) if not math.isnan(x)]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.steps import Session, Step
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.zarr.labels import is_packed
+from ptreecli.refusals import refuse
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path
 
@@ -67,7 +69,13 @@ class Writer(ABC):
             # `format` only tells the Hub's loaders which framework a safetensors file is for.
             metadata = ["the metadata"] if contents.metadata.keys() - {"format"} else []
             contents = contents.leaving_out([*contents.attachments, *metadata], _NO_ROOM)
-        labelled = [p for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names]
+        labelled = {
+            p: x for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names
+        }
+        for path in [path for path, leaf in labelled.items() if is_packed(leaf)]:
+            message = "is packed, and this output has no room for its scale_factor and add_offset"
+            hint = "Write zarr, or leave it out with `drop`."
+            refuse("unlike-labels", message, path=path, hint=hint)
         names = map(_attributes_of, [*map(Path.of, groups), *labelled])
         return contents.leaving_out(names, "no room for zarr attributes in this output")
 

@@ -14,7 +14,6 @@ from ptreecli.engine.group import PEERS, TIMEOUT, Membership
 from ptreecli.errors import DamageError, FormatError, NotFoundError, PtreeError, UsageError
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.probe import Probe
-from ptreecli.formats.contents import Contents
 from ptreecli.formats.detect.examine import check_step, examine_step
 from ptreecli.formats.detect.runs import RunFolder, find_run
 from ptreecli.formats.detect.table import recognise
@@ -32,7 +31,7 @@ from ptreecli.ops.runs.rewind import finish_rewind, rewind
 from ptreecli.ops.runs.steps import read_steps, resolve_step
 from ptreecli.ops.save.background import Saving, settle
 from ptreecli.ops.save.request import Save, fixed_path
-from ptreecli.ops.save.save import checked_metadata, stored_tree
+from ptreecli.ops.save.save import checked_metadata, contents_of
 from ptreecli.ops.write.write import Output
 from ptreecli.storage.locate import clear_leftovers, locate
 from ptreecli.storage.parallel import ask_each
@@ -131,7 +130,7 @@ class Run:
             self._settled.clear()
             if count == 1:  # The first of several checks later, when it can tell the others.
                 self._going_back(self._listed(), step, force)
-        contents = Contents(stored_tree(walk, tree), noted)
+        contents = contents_of(walk, tree).replace(metadata=noted)
         if self._output.format == "orbax":
             contents = as_step(contents.replace(items=self._orbax_items()))
         revise = self._watch.revising(lambda: self._before(step))

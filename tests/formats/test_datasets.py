@@ -152,3 +152,49 @@ def test_a_type_that_xarray_cannot_open_is_refused(gives, refused, stored, out):
     source = stored(weather())
     assert "bfloat16" in refused("unloadable", out, "convert", source, out, "--cast=bf16")
     assert gives("convert", source, "--cast=f32").t2m.equals(weather().t2m.astype("f4"))
+
+
+PACKED = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -9999}
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors", "torch", "orbax"])
+def test_packed_numbers_are_not_parted_from_their_scale(refused, stored, tmp_path, format):
+    command = ("convert", stored(weather(), t2m=PACKED), output := tmp_path / "out", "--to", format)
+    assert "t2m" in refused("unlike-labels", output, *command)
+
+
+def test_a_dataset_that_is_edited_in_memory_stays_one(gives, stored, tmp_path):
+    whole = weather().assign_coords(name=("lat", ["a", "bb", "c"])).assign_attrs(title="old")
+    tree = pt.load(source := stored(whole))
+    tree |= {"t2m": tree["t2m"][:2].astype("f8") + 1, "time": tree["time"][:2]}
+    pt.save(saved := tmp_path / "saved.zarr", tree, companions=source, metadata={"title": "new"})
+    wanted = whole.isel(time=slice(2)).assign_attrs(title="new")
+    wanted["t2m"] = wanted.t2m.copy(data=tree["t2m"])
+    assert xarray.open_zarr(saved).identical(wanted)
+    assert gives("convert", saved, "--cast=f16").coords.identical(wanted.coords)
+
+
+def test_coordinates_that_were_in_memory_are_spared_after_a_stop(gives, stored, tmp_path):
+    source = stored(weather())
+    pt.save(stop := tmp_path / "stop.ocdbt", pt.load(source), companions=source)
+    assert gives("convert", stop, "--cast=f16").coords.identical(weather().coords)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "values"),
+    [
+        (PACKED, "t2m", np.ones((4, 3), "f4")),
+        ({"_FillValue": -9999}, "t2m", np.ones((4, 3), "f2")),
+        ({}, "t2m", np.ones((3, 4), "f4")),
+        ({}, "lat", np.array(LATITUDES, "f2")),
+        ({}, "new", np.ones(3)),
+        ({}, "title", "text"),
+    ],
+)
+def test_values_in_memory_that_the_labels_do_not_fit_are_refused(
+    stored, out, encoding, name, values
+):
+    source = stored(weather(), t2m=encoding)
+    with pytest.raises(pt.errors.RefusalError, match="unlike-labels"):
+        pt.save(out, pt.load(source) | {name: values}, companions=source)
+    assert not out.exists()

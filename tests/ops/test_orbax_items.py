@@ -182,6 +182,14 @@ def test_a_tree_saved_with_its_checkpoints_companions_resumes(step, tmp_path, un
     assert train(output.parent, 4) == uninterrupted
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+def test_an_array_that_is_cast_in_memory_keeps_its_sharding(step, tmp_path):
+    tree = pt.edits.cast(pt.load(step), "bf16")
+    pt.save(tmp_path / "a", tree, format="orbax", companions=step, keep_sharding=True)
+    kernel = RESTORES["pytree"](tmp_path / "a")["0"]["layers"]["0"]["kernel"]["value"]
+    assert (kernel.dtype, kernel.sharding.mesh) == (jnp.bfloat16, MESH)
+
+
 def test_items_that_have_no_room_are_named_unless_dropped(ptree, step, tmp_path):
     done = ptree("convert", step, tmp_path / "a.safetensors", "--json")
     assert [each["name"] for each in done.json["left_out"]] == ["data", "rng"]

@@ -38,7 +38,9 @@ def flat_names(contents: Contents, format: str) -> dict[str, tuple[Path, ArrayLe
 
 
 def walk_text(contents: Contents) -> str:
-    return compact_json(description.describe(contents, lambda path: {}))
+    """Of the layouts only PyTorch's, without which the tree does not say where its names end."""
+    nesting = {name: each for name, each in contents.layout.items() if name == "torch"}
+    return compact_json(description.describe(contents.replace(layout=nesting), lambda path: {}))
 
 
 def set_tree(checkpoint: Checkpoint, arrays: Mapping[str, ArrayLeaf], walk: str | None) -> None:

@@ -42,7 +42,7 @@ def describe(contents: Contents, locate: Callable[[Path], Entry]) -> dict[str, A
         "walk": encoding.encode(contents.tree, array_entry),
         # As text: users' documents hold numbers that JSON libraries do not all keep.
         "extras": compact_json(beside),
-    }
+    } | ({"layout": compact_json(contents.layout)} if contents.layout else {})
 
 
 def check_version(description: Any, file: object) -> None:
@@ -76,4 +76,6 @@ def recover(description: Any, file: object, find: Callable[[Path, Entry], ArrayL
             for name, each in beside["attachments"].items()
         }
         tree, items = encoding.decode(description["walk"], array), tuple(map(str, beside["items"]))
-        return Contents(tree, dict(beside["metadata"]), attachments, items)
+        by_format = dict(json.loads(description.get("layout", "{}")))
+        layout = {name: dict(each) for name, each in by_format.items()}
+        return Contents(tree, dict(beside["metadata"]), attachments, items, layout=layout)

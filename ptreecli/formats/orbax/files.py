@@ -17,8 +17,8 @@ V1_MARKER = "orbax.checkpoint"
 OWN_FILES = (TREE_METADATA, STEP_METADATA, STRINGS, SHARDINGS, MSGPACK, COMMIT_MARKER, V1_MARKER)
 
 POSITION, KEY = 1, 2
-# Ours, beside a key's type. Orbax passes over it, and reads an integer key as its digits.
-INTEGER_FLAG = "ptree_integer"
+# Ours, beside a key's type. Orbax passes over them, and gives digits and a list instead.
+INTEGER_FLAG, TUPLE_FLAG = "ptree_integer", "ptree_tuple"
 FILL_FLAG = "store_array_data_equal_to_fill_value"
 TREE_HANDLER = (
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"

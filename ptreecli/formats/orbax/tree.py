@@ -52,6 +52,10 @@ class _IntegerKey(int):
     """A dict's, as opposed to a position in a list."""
 
 
+class _TupleKey(int):
+    """A position in a tuple."""
+
+
 def _is_side_file(key: str) -> bool:
     own = key in files.OWN_FILES or key.startswith(f"{files.ARRAY_METADATA}/process_")
     return own or ocdbt.is_database_file(key)
@@ -317,6 +321,8 @@ def _key(segment: dict[str, Any]) -> Key:
         raise ValueError(f"the key {segment['key']!r}")
     if segment.get(files.INTEGER_FLAG):
         return _IntegerKey(segment["key"])
+    if segment.get(files.TUPLE_FLAG):
+        return _TupleKey(segment["key"])
     return int(segment["key"]) if segment["key_type"] == files.POSITION else str(segment["key"])
 
 
@@ -340,4 +346,5 @@ def _nest(entries: list[tuple[Path, Any]], depth: int) -> Any:
         where = Path.of(entries[0][0].keys[:depth]).quoted()
         raise ValueError(f"the list {where} lacks some of its members")
     # An `nnx.List` has a named member beside its numbered ones.
-    return children if len(places) < len(children) else [children[n] for n in sorted(places)]
+    kind = tuple if all(isinstance(key, _TupleKey) for key in children) else list
+    return children if len(places) < len(children) else kind(children[n] for n in sorted(places))

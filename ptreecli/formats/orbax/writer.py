@@ -214,8 +214,9 @@ class _Positions:
     def segment(self, parent: tuple[Key, ...], key: Key) -> dict[str, Any]:
         if parent not in self._branches:
             self._branches[parent] = open_node(self._branches[parent[:-1]].children[parent[-1]])
-        if self._branches[parent].kind in ("list", "tuple"):
-            return {"key": str(key), "key_type": files.POSITION}
+        if (kind := self._branches[parent].kind) in ("list", "tuple"):
+            flag = {files.TUPLE_FLAG: True} if kind == "tuple" else {}
+            return {"key": str(key), "key_type": files.POSITION, **flag}
         flag = {files.INTEGER_FLAG: True} if isinstance(key, int) else {}
         return {"key": str(key), "key_type": files.KEY, **flag}
 

@@ -8,7 +8,8 @@ the writer puts them back, or else flattens whatever holds only arrays.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ptreecli.errors import UsageError
@@ -82,11 +83,29 @@ class Nesting:
         has_dots = any(isinstance(key, str) and "." in key for key in keys)
         self._dicts[_name(path)] = has_dots or self._dicts.get(_name(path), False)
 
+    def note_held(self, node: Any, path: Path = ROOT, *, is_member: bool = False) -> bool:
+        """Note the state dicts in a value in memory, and the dictionaries around and in them.
+        Others may be names that `load` has split. Returns whether there was any."""
+        modules = vars(node).get("_metadata") if isinstance(node, OrderedDict) else None
+        found = is_member or modules is not None
+        for (key,), child in _children(node) if isinstance(node, dict | list | tuple) else ():
+            found |= (has_dots := isinstance(key, str) and "." in key)
+            if isinstance(child, dict | list | tuple):
+                below = Path.of((*path.keys, key))
+                found |= self.note_held(child, below, is_member=has_dots or modules is not None)
+        if found and isinstance(node, dict):
+            self.note_dict(path, node)
+            self._note_modules(path, modules, lambda x: x if isinstance(x, dict) else None)
+        return found
+
     def note_versions(self, path: Path, state_dict: Call, meter: Meter) -> None:
         attributes = attributes_of(state_dict.state, meter) or {}
+        self._note_modules(path, attributes.get("_metadata"), lambda x: members_of(x, meter))
+
+    def _note_modules(self, path: Path, modules: Any, members: Callable[[Any], Any]) -> None:
         versions = {}
-        for module, entry in (members_of(attributes.get("_metadata"), meter) or {}).items():
-            version = (members_of(entry, meter) or {}).get("version")
+        for module, entry in (members(modules) or {}).items():
+            version = (members(entry) or {}).get("version")
             if type(version) is int and 1 < version < 1 << 31:  # No module tells 1 from none.
                 versions[str(module)] = {"version": version}
         if versions:

@@ -7,13 +7,16 @@ import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from ptreecli.arrays.facts import Kept
 from ptreecli.editing.contents import edited
+from ptreecli.editing.datasets import check_retyped
 from ptreecli.engine.executor import DEFAULT_BUDGET
 from ptreecli.engine.group import TIMEOUT, Membership
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
-from ptreecli.frameworks.table import tie_key
+from ptreecli.formats.torch.nesting import Nesting
+from ptreecli.frameworks.table import is_tensor, tie_key
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.models.refit import refuse_rounded
@@ -70,14 +73,14 @@ def save(
     `max_shard_size`, `keep_sharding` and `allow` are those of `convert`.
 
     `companions` is the checkpoint that the tree came from. Its items, config and other companions
-    are kept, and arrays that still have their path, shape and dtype keep their key types and
-    shardings.
+    are kept, and arrays that still have their path keep the key types, shardings and labels that
+    fit them.
     """
     output = Output(format, force, resume=resume, compress=compress, keep_sharding=keep_sharding)
     output = output.sized(chunk_size, max_shard_size)
     output = output._replace(resources=Resources(parse_size(max_memory), client=client))
     with allowing(allow):
-        contents = Contents(stored_tree(walk, tree))
+        contents = contents_of(walk, tree)
         if companions is not None:
             source = str(companions.location) if isinstance(companions, Checkpoint) else companions
             (original,) = open_all([source], Selection(), with_companions=True)
@@ -86,7 +89,8 @@ def save(
             if format in ("safetensors", "torch"):
                 refuse_rounded(contents, original.contents)
         if metadata is not None:
-            contents = contents.replace(metadata=checked_metadata(metadata))
+            groups = {keys: each for keys, each in contents.attributes.items() if keys}
+            contents = contents.replace(metadata=checked_metadata(metadata), attributes=groups)
         request = Save(contents, path, output, Membership.of(process, timeout))
         return request.start() if background else request.run()
 
@@ -97,10 +101,19 @@ def _with_facts(tree: Any, original: Checkpoint) -> Any:
 
     def noted(path: Path, leaf: Any) -> Any:
         source = sources.get(str(path))
-        if not (source and isinstance(leaf, ArrayLeaf) and source.signature == leaf.signature):
+        if not (source and isinstance(leaf, ArrayLeaf) and source.ndim == leaf.ndim):
             return leaf
-        # Two that were tied may have been changed apart.
-        return leaf.annotated(leaf.facts.over(source.facts._replace(tie=None)))
+        check_retyped(path, source, leaf)
+        same: dict[Kept, bool] = {
+            "values": source.signature == leaf.signature,
+            "bits": source.element == leaf.element,
+            "shape": source.shape == leaf.shape,
+            "last axis": source.shape[-1:] == leaf.shape[-1:],
+        }
+        facts = source.facts.after([each for each in same if same[each]], None)
+        return leaf.annotated(
+            leaf.facts.over(facts), fixed=leaf.fixed or (source.fixed and same["bits"])
+        )
 
     return map_leaves(tree, noted)
 
@@ -129,10 +142,13 @@ def _check_keys(value: Any) -> None:
         _check_keys(item)
 
 
-def stored_tree(walk: Walk, tree: Any) -> Any:
+def contents_of(walk: Walk, tree: Any) -> Contents:
     first: dict[Hashable, tuple[Path, ArrayLeaf]] = {}
+    nesting, is_torch = Nesting(), False
 
     def leaf_of(path: Path, value: Any, fixed: bool) -> ArrayLeaf:
+        nonlocal is_torch
+        is_torch = is_torch or is_tensor(value)
         with blaming(path):
             key = tie_key(value) or path
             if key not in first:
@@ -141,4 +157,7 @@ def stored_tree(walk: Walk, tree: Any) -> Any:
         tie = {} if original == path else {"tie": original.quoted()}
         return leaf.annotated(None, fixed=fixed, **tie)
 
-    return record(walk, tree, leaf_of)
+    contents = Contents(record(walk, tree, leaf_of))
+    if is_torch and walk is auto:
+        nesting.note_held(tree)
+    return nesting.added_to(contents)

@@ -1,5 +1,6 @@
 """What ptree writes as PyTorch, as `torch.load` takes it."""
 
+import random
 import zipfile
 
 import numpy as np
@@ -95,8 +96,9 @@ def test_training_goes_on_from_the_output_as_from_the_source(through, names):
     assert_equal(other.state_dict(), net.state_dict())
 
 
-@pytest.mark.parametrize("names", [["out.pt"], ["x.zarr", "out.pt"]])
-def test_dictionaries_are_nested_as_they_were(through, names):
+@pytest.mark.parametrize("stops", [[], ["x.zarr"], ["x.safetensors"], ["x.npz"]])
+def test_dictionaries_are_nested_as_they_were(through, stops):
+    names = [*stops, "out.pt"]
     weights = Net().state_dict()
     extra = weights | {"a.b._extra_state": {"n": 1}, "a.c": None}
     state = {"model": weights, "ema": {"shadow": [torch.ones(1)]}, "one": {"w": torch.ones(1)}}
@@ -144,7 +146,8 @@ def test_a_state_dict_that_a_merge_adds_stays_one(ptree, tmp_path):
 def test_like_brings_back_the_nesting_that_safetensors_lost(ptree, tmp_path):
     saved = {"net": Net().state_dict(), "ema": Net().state_dict()}
     torch.save(saved, template := tmp_path / "in.pt")
-    ptree("convert", template, flat := tmp_path / "flat.safetensors")
+    named = {f"{n}.{key}": x.clone() for n, state in saved.items() for key, x in state.items()}
+    safetensors.torch.save_file(named, flat := tmp_path / "flat.safetensors")
     ptree("convert", flat, tmp_path / "out.pt", "--like", template)
     assert_equal(load(tmp_path / "out.pt"), saved)
 
@@ -162,6 +165,41 @@ def test_a_distributed_checkpoint_gives_what_was_saved(ptree, tmp_path, subtree)
     options = ["--subtree", subtree] if subtree else []
     ptree("convert", tmp_path / "dcp", tmp_path / "out.pt", *options)
     assert_equal(load(tmp_path / "out.pt"), state.get(subtree, state))
+
+
+def test_a_saved_step_gives_the_dictionaries_that_were_in_memory(ptree, tmp_path):
+    state = dict(zip(["model", "optimizer"], get_state_dict(*trained()), strict=True))
+    state["teachers"] = {"norm": nn.BatchNorm1d(2).state_dict()}
+    with pt.Run(tmp_path / "run") as run:
+        run.save(1, state)
+    ptree("convert", tmp_path / "run", tmp_path / "out.pt")
+    assert_equal(loaded := load(tmp_path / "out.pt"), state)
+    assert loaded["teachers"]["norm"]._metadata == {"": {"version": 2}}
+
+
+def test_saved_state_dicts_stay_apart_when_their_keys_are_renamed(ptree, tmp_path):
+    state = {"net": Net().state_dict(), "ema": Net().state_dict()}
+    compiled = {
+        name: {f"_orig_mod.{k}": x for k, x in each.items()} for name, each in state.items()
+    }
+    pt.save(tmp_path / "x.zarr", compiled)
+    ptree("convert", tmp_path / "x.zarr", tmp_path / "out.pt", "--rename={n}._orig_mod={n}")
+    assert_equal(load(tmp_path / "out.pt"), state)
+
+
+def test_names_that_a_load_has_split_are_joined_again(tmp_path):
+    torch.save(state := Net().state_dict(), tmp_path / "in.pt")
+    added = {"new.weight": torch.ones(1)}
+    pt.save(tmp_path / "out.pt", pt.load(tmp_path / "in.pt", framework="torch") | added)
+    assert_equal(load(tmp_path / "out.pt"), state | added)
+
+
+def test_tuples_outlast_a_stop_in_orbax(ptree, tmp_path):
+    state = {"python": random.Random(0).getstate(), "sizes": [1, (2, 3)]}
+    torch.save(state, tmp_path / "in.pt")
+    ptree("convert", tmp_path / "in.pt", tmp_path / "stop", "--to=orbax")
+    ptree("convert", tmp_path / "stop", tmp_path / "out.pt")
+    assert_equal(load(tmp_path / "out.pt"), state)
 
 
 def test_a_jax_tree_is_flattened(tmp_path):

@@ -22,7 +22,7 @@ from ptreecli.formats.zarr.text import encode_text
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.nodes import Names
-from ptreecli.tree.paths import Path
+from ptreecli.tree.paths import Key, Path
 
 
 def is_dataset(contents: Contents) -> bool:
@@ -35,13 +35,17 @@ def is_dataset(contents: Contents) -> bool:
 
 
 def _is_plain(node: Any) -> bool:
+    if type(node) is dict:  # A program's, which may be a training state with a variable in it.
+        arrays = [each for each in node.values() if isinstance(each, ArrayLeaf) and each.ndim]
+        return all(each.facts.dimension_names for each in arrays) and _is_plain(Names(node))
     if isinstance(node, Names):
         return all(_is_name(key) and _is_plain(child) for key, child in node.items())
     return isinstance(node, ArrayLeaf) and node.facts.notes.keys() <= {"text"}
 
 
-def _is_name(key: str) -> bool:
-    return key.isprintable() and "/" not in key and key not in ("", ".", "..", V3_METADATA)
+def _is_name(key: Key) -> bool:
+    is_text = isinstance(key, str) and key.isprintable() and "/" not in key
+    return is_text and key not in ("", ".", "..", V3_METADATA)
 
 
 class DatasetWriter(Writer):

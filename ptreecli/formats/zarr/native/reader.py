@@ -66,11 +66,9 @@ def read(checkpoint: Checkpoint, root: Location, document: Mapping[str, Any]) ->
     checkpoint.stored_bytes = sum(leaf.stored_bytes or 0 for _, leaf in arrays.values())
     with parsing(file):
         attributes = json.loads(manifest.get("groups", "[]"))
-        by_format = dict(json.loads(manifest.get("layout", "{}")))
         checkpoint.update(
             files=dict(map(companion, manifest.get("companions", ()))),
             attributes={tuple(keys): dict(each) for keys, each in attributes},
-            layout={name: dict(each) for name, each in by_format.items()},
         )
     checkpoint.details.append(f"ptree v{manifest['version']}")
     groups = functools.cache(functools.partial(_groups, checkpoint.contents))

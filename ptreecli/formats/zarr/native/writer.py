@@ -97,7 +97,6 @@ class ZarrWriter(Writer):
                 {"name": name, "home": file.home} | entry for (name, file), entry in files
             ],
             "groups": contents.attributes and compact_json(list(contents.attributes.items())),
-            "layout": contents.layout and compact_json(contents.layout),
         }
         # A reader of version 1 would lose these without a word.
         if (
