@@ -23,6 +23,7 @@ from ptreecli.formats.contents import Contents, Follower
 from ptreecli.lazy.codecs import crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
+from ptreecli.limits import MAX_MANIFEST_BYTES, check_limit
 from ptreecli.tree.paths import Path
 
 HOME = "processes"
@@ -69,8 +70,20 @@ def _checksum(document: Any) -> int:
     return crc32c(json.dumps(document).encode())
 
 
+def own_leaves(holder: Contents, contents: Contents) -> dict[Path, Any]:
+    """The leaves of `contents` at the paths for which `holder` has each process's values."""
+    name = next(filter(is_file, holder.files), None)
+    if name is None:
+        return {}
+    check_limit(
+        "the size of a process's values", holder.files[name].data.size, MAX_MANIFEST_BYTES, name
+    )
+    own = {path.keys for path in unpack(holder.files[name].read(), name)[0]}
+    return {p: x for p, x in contents.leaves if any(p.keys[:n] in own for n in range(len(p) + 1))}
+
+
 class OwnValues(Follower):
-    """They belong to a state as it was saved. What is made of it has the values of process 0."""
+    """They stay while edits touch only other leaves. Else all get the values of process 0."""
 
     def below(self, contents: Contents, root: Path) -> Contents:
         files = [*filter(is_file, contents.files)]
@@ -78,7 +91,10 @@ class OwnValues(Follower):
         return contents.without_files(files, reason) if files else contents
 
     def moved(self, contents: Contents, moves: Iterable[tuple[Path, Path]]) -> Contents:
-        return self.below(contents, Path())
+        before, now = own_leaves(contents, contents.unedited), own_leaves(contents, contents)
+        # Python may have one object for equal scalars, so `apply_edits` sees to those that are set.
+        is_same = before.keys() == now.keys() and all(now[at] is before[at] for at in now)
+        return contents if is_same else self.below(contents, Path())
 
     def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
         return self.below(contents, Path())

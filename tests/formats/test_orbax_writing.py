@@ -136,3 +136,12 @@ def test_what_orbax_cannot_hold_is_refused_before_any_write(tmp_path, tree, word
     with pytest.raises(UsageError, match=words):
         pt.save(tmp_path / "deep/out", tree, format="orbax")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cast_after_a_stop_in_orbax_spares_what_was_fixed(tmp_path):
+    state = {"w": np.ones(2, "f4"), "decay": np.float32(0.999), "pair": (1, 2)}
+    pt.save(tmp_path / "a", state, format="orbax")
+    assert ocp.PyTreeCheckpointer().restore(tmp_path / "a")["decay"] == state["decay"]
+    pt.convert(tmp_path / "a", tmp_path / "b", cast="bf16")
+    loaded = pt.load(tmp_path / "b")
+    assert (loaded["w"].dtype.name, loaded["decay"]) == ("bfloat16", state["decay"])

@@ -91,10 +91,24 @@ def test_a_format_with_no_room_for_them_is_refused(tmp_path):
     assert_same(load_file(file)["own.mean"], own(0)["mean"])
 
 
-def test_an_edited_state_has_the_edited_values_in_every_process(path, tmp_path):
-    done = pt.convert(path, tmp_path / "b", set="own.position=5")
+@pytest.mark.parametrize("position", [5, own(0)["position"]])
+def test_an_edited_state_has_the_edited_values_in_every_process(path, tmp_path, position):
+    done = pt.convert(path, tmp_path / "b", set=f"own.position={position}")
     assert "process 0" in done.left_out[0]["reason"]
-    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["position"] == 5
+    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["position"] == position
+
+
+@pytest.mark.parametrize("format", ["zarr", "orbax"])
+def test_edits_of_other_leaves_leave_each_process_its_own(path, tmp_path, format):
+    edits = {"rename": "w=v", "cast": "v=f16", "set": "step=0"}
+    assert not pt.convert(path, tmp_path / "b", format=format, **edits).left_out
+    loaded = pt.load(tmp_path / "b", process=(1, 3))
+    assert_same(loaded, {"v": W.astype("f2"), "own": own(1), "step": 0})
+
+
+def test_a_cast_of_own_values_reaches_every_process(path, tmp_path):
+    pt.convert(path, tmp_path / "b", cast="f16")
+    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["mean"].dtype == "f2"
 
 
 def test_damage_to_them_is_found(tmp_path):

@@ -46,6 +46,7 @@ class _Stored(NamedTuple):
 
     name: str
     type: str
+    is_fixed: bool = False
 
 
 class _IntegerKey(int):
@@ -158,7 +159,7 @@ class TreeReader:
         if value["skip_deserialize"]:
             return self._inline_values[tuple(map(str, path.keys))]
         if kind in _ARRAY_TYPES or kind == "string":
-            return _Stored(str(path), kind)
+            return _Stored(str(path), kind, bool(value.get(files.FIXED_FLAG)))
         return Opaque(f"an Orbax leaf of type {kind}")
 
     @functools.cached_property
@@ -262,7 +263,7 @@ class TreeReader:
             if record or key_type:
                 sharding = record and sharding_text(record, array.ndim)
                 array.facts = Facts(key_type, sharding, orbax_sharding=record)
-            return array
+            return array.annotated(fixed=True) if leaf.is_fixed else array
         if array.shape:
             raise malformed(folder, "a scalar is stored as an array")
         value = array.read().item()

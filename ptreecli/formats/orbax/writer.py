@@ -185,11 +185,13 @@ class _Tree:
         if entry_name in self._entries:
             raise _collision(full, "a key that prints alike")
         stored = kind in ("np.ndarray", "scalar", "string")
+        is_fixed = isinstance(leaf, ArrayLeaf) and leaf.fixed and leaf.element.is_weight
+        role = {files.FIXED_FLAG: True} if is_fixed else {}
         self._entries[entry_name] = {
             "key_metadata": [
                 positions.segment(path.keys[:depth], key) for depth, key in enumerate(path.keys)
             ],
-            "value_metadata": {"value_type": kind, "skip_deserialize": not stored},
+            "value_metadata": {"value_type": kind, "skip_deserialize": not stored, **role},
         }
 
     def _add_string(self, name: str, value: str, path: Path) -> None:

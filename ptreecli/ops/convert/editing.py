@@ -19,6 +19,7 @@ from ptreecli.editing.tracing import Move, Placed
 from ptreecli.errors import UsageError, naming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.processes import OwnValues, own_leaves
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.models.quantization import dequantized, with_scales
@@ -86,7 +87,10 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
             contents = _set_in_item(contents, item, step)
             continue
         now = contents.with_tree(tree)
-        done = run(tree, [_within_item(_sparing(step, now), now)])
+        step = _within_item(_sparing(step, now), now)
+        if isinstance(step.edit, Set) and _sets_own(step.edit.pattern, contents):
+            contents = OwnValues().below(contents, Path())
+        done = run(tree, [step])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
     result, moves = edited(contents, together(contents.arrays, tree))
     if any(not isinstance(x, ArrayLeaf) and has_dtype(x) for _, x in result.leaves):
@@ -103,6 +107,11 @@ def _sparing(step: RecipeStep, contents: Contents) -> RecipeStep:
     if not (isinstance(step.edit, Cast) and bare):
         return step
     return step._replace(edit=replace(step.edit, kept=wide_paths(contents, bare[-1])))
+
+
+def _sets_own(pattern: Pattern, contents: Contents) -> bool:
+    paths = own_leaves(contents, contents)
+    return any(pattern.covers(at) or pattern.covers(Path.dotted(str(at))) for at in paths)
 
 
 def _item_of(pattern: Pattern, contents: Contents) -> str | None:

@@ -15,6 +15,7 @@ from ptreecli.engine.group import TIMEOUT, Membership
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.processes import OwnValues
 from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.frameworks.table import is_tensor, tie_key
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
@@ -84,7 +85,8 @@ def save(
         if companions is not None:
             source = str(companions.location) if isinstance(companions, Checkpoint) else companions
             (original,) = open_all([source], Selection(), with_companions=True)
-            contents, _ = edited(original.contents, _with_facts(contents.tree, original))
+            shared = OwnValues().below(original.contents, Path())  # The tree is one process's.
+            contents, _ = edited(shared, _with_facts(contents.tree, original))
             contents = contents.replace(sources=())  # A tree in memory may replace its source.
             if format in ("safetensors", "torch"):
                 refuse_rounded(contents, original.contents)
