@@ -20,6 +20,7 @@ POSITION, KEY = 1, 2
 # Ours, beside a key's type. Orbax passes over them, and gives digits and a list instead.
 INTEGER_FLAG, TUPLE_FLAG = "ptree_integer", "ptree_tuple"
 FIXED_FLAG = "ptree_fixed"  # Ours too, beside the type of a floating array that is no weight.
+NESTING = "ptree_torch"  # And in the metadata of a step's only tree, PyTorch's dictionaries.
 FILL_FLAG = "store_array_data_equal_to_fill_value"
 TREE_HANDLER = (
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"

@@ -49,7 +49,7 @@ def read(probe: Probe) -> Checkpoint:
     checkpoint.home_of = lambda key: processes.HOME if processes.is_file(key) else home_of(key)
     with parsing(probe.location / files.STEP_METADATA):
         layout = {"orbax": handlers if isinstance(handlers, dict) else {"": handlers}}
-        layout = layout if handlers else {}
+        layout = {**checkpoint.contents.layout, **(layout if handlers else {})}
         checkpoint.update(metadata=dict(custom or {}), layout=layout)
     return checkpoint
 

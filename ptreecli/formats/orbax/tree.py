@@ -98,6 +98,8 @@ class TreeReader:
             entries = self._typed_entries() if self._is_typed else self._msgpack_entries()
         stored = [(path, leaf) for path, leaf in entries if isinstance(leaf, _Stored)]
         self._refuse_collisions(stored)
+        if not self._prefix and isinstance(nesting := self._metadata.get(files.NESTING), dict):
+            self._checkpoint.contents = self._checkpoint.contents.with_layout("torch", nesting)
         self._arrays = {
             files.array_folder(leaf.name) for _, leaf in stored if leaf.type != "string"
         }

@@ -68,8 +68,10 @@ class OrbaxWriter(Writer):
         (output / files.STEP_METADATA).write(self._step_metadata(None))
 
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
+        nesting = len(self._trees) == 1 and self._contents.layout.get("torch")
         for name, tree in self._trees.items():
-            (output / name / files.TREE_METADATA).write(json.dumps(tree.metadata).encode())
+            metadata = tree.metadata | ({files.NESTING: nesting} if nesting else {})
+            (output / name / files.TREE_METADATA).write(json.dumps(metadata).encode())
         (output / files.STEP_METADATA).write(self._step_metadata(time.time_ns()))
         if "" not in self._trees:
             (output / files.V1_MARKER).write(b"")

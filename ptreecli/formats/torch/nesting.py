@@ -59,7 +59,11 @@ class Nesting:
     def moved(self, moves: Iterable[tuple[Path, Path]], tree: Any) -> Nesting:
         """A dictionary is renamed if it is gone from `tree`, and its leaves now share another
         prefix: `model.head.weight` to `net.head.weight` renames `model`."""
-        gone = self._dicts.keys() - _node_names(tree) if self._dicts else set()
+        moves = list(moves) if self._dicts else []
+        is_prefixed = all(old != new and _name(new).endswith(_name(old)) for old, new in moves)
+        if moves and is_prefixed and _is_weights(root := plain(tree)) and len(root) == 1:
+            self._dicts[""] = False  # Alone it is flat. Beside an optimiser, the prefix is a key.
+        gone = self._dicts.keys() - _node_names(tree) if moves else set()
         renames: dict[str, set[str]] = {}
         for source, result in moves if gone else ():
             old, new = _name(source), _name(result)

@@ -63,9 +63,11 @@ class InlineData:
             raise ValueError("a numpy array's bytes do not fit its shape and dtype")
         span = InMemory(data, self._file).span()
         strides = fortran_strides(shape) if fortran else c_strides(shape)
-        return strided_array(
+        leaf = strided_array(
             self._file, span, element, shape, strides, big_endian=byte_order == ">"
         )
+        # As in a save: a numpy scalar is a setting or a score, and no weight.
+        return leaf.annotated(fixed=True) if call.name.endswith(".scalar") else leaf
 
     def _encoded(self, text: str, encoding: str) -> bytes:
         if (text, encoding) not in self._encodings:

@@ -194,12 +194,35 @@ def test_names_that_a_load_has_split_are_joined_again(tmp_path):
     assert_equal(load(tmp_path / "out.pt"), state | added)
 
 
-def test_tuples_outlast_a_stop_in_orbax(ptree, tmp_path):
-    state = {"python": random.Random(0).getstate(), "sizes": [1, (2, 3)]}
+@pytest.mark.parametrize("stop", ["flat", "run/1"])
+def test_tuples_and_dictionaries_outlast_a_stop_in_orbax(ptree, tmp_path, stop):
+    state = dict(zip(["model", "optimizer"], get_state_dict(*trained()), strict=True))
+    state |= {"python": random.Random(0).getstate(), "sizes": [1, (2, 3)]}
     torch.save(state, tmp_path / "in.pt")
-    ptree("convert", tmp_path / "in.pt", tmp_path / "stop", "--to=orbax")
-    ptree("convert", tmp_path / "stop", tmp_path / "out.pt")
+    ptree("convert", tmp_path / "in.pt", tmp_path / stop, "--to=orbax")
+    ptree("convert", tmp_path / stop, tmp_path / "out.pt")
     assert_equal(load(tmp_path / "out.pt"), state)
+
+
+@pytest.mark.parametrize("stop", ["x.zarr", "x.safetensors"])
+def test_a_prefix_is_a_key_beside_an_optimiser_and_else_part_of_the_names(ptree, tmp_path, stop):
+    net, optimizer = trained()
+    torch.save(weights := net.state_dict(), tmp_path / "net.pt")
+    torch.save(rest := {"optimizer": optimizer.state_dict()}, tmp_path / "rest.pt")
+    ptree("convert", tmp_path / "net.pt", tmp_path / stop, "--rename", "=net")
+    ptree("convert", tmp_path / stop, tmp_path / "alone.pt")
+    assert_equal(load(tmp_path / "alone.pt"), {f"net.{key}": x for key, x in weights.items()})
+    ptree("merge", tmp_path / stop, tmp_path / "rest.pt", "-o", tmp_path / "out.pt")
+    assert_equal(load(tmp_path / "out.pt"), {"net": weights} | rest)
+
+
+@pytest.mark.parametrize("stop", ["x.zarr", "x.safetensors"])
+def test_a_cast_spares_a_setting_that_is_a_numpy_scalar(ptree, tmp_path, stop):
+    torch.save({"w": torch.ones(2), "gamma": np.float64(0.999)}, tmp_path / "in.pt")
+    ptree("convert", tmp_path / "in.pt", tmp_path / stop)
+    ptree("convert", tmp_path / stop, tmp_path / "out.pt", "--cast=bf16")
+    loaded = load(tmp_path / "out.pt")
+    assert (loaded["w"].dtype, loaded["gamma"].item()) == (torch.bfloat16, 0.999)
 
 
 def test_a_jax_tree_is_flattened(tmp_path):
