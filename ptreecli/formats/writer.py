@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.steps import Session, Step
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.zarr.labels import is_packed
 from ptreecli.refusals import refuse
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path
@@ -72,7 +72,7 @@ class Writer(ABC):
         labelled = {
             p: x for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names
         }
-        for path in [path for path, leaf in labelled.items() if is_packed(leaf)]:
+        for path in [path for path, leaf in labelled.items() if _is_packed(leaf.facts.attributes)]:
             message = "is packed, and this output has no room for its scale_factor and add_offset"
             hint = "Write zarr, or leave it out with `drop`."
             refuse("unlike-labels", message, path=path, hint=hint)
@@ -85,6 +85,11 @@ class Writer(ABC):
     @abstractmethod
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
         """Write last of all the files that make the output open, given each step's result."""
+
+
+def _is_packed(attributes: str | None) -> bool:
+    told = json.loads(attributes or "{}")
+    return (told.get("scale_factor", 1), told.get("add_offset", 0)) != (1, 0)
 
 
 def _attributes_of(path: Path) -> str:

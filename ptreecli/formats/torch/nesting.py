@@ -91,14 +91,15 @@ class Nesting:
         """Note the state dicts in a value in memory, and the dictionaries around and in them.
         Others may be names that `load` has split. Returns whether there was any."""
         modules = vars(node).get("_metadata") if isinstance(node, OrderedDict) else None
-        found = is_member or modules is not None
+        is_state = modules is not None
+        found = is_member or is_state
         for (key,), child in _children(node) if isinstance(node, dict | list | tuple) else ():
             found |= (has_dots := isinstance(key, str) and "." in key)
             if isinstance(child, dict | list | tuple):
                 below = Path.of((*path.keys, key))
-                found |= self.note_held(child, below, is_member=has_dots or modules is not None)
+                found |= self.note_held(child, below, is_member=is_member or has_dots or is_state)
         if found and isinstance(node, dict):
-            self.note_dict(path, node)
+            self.note_dict(path, node if is_state else ())  # Dots alone prove no state dict.
             self._note_modules(path, modules, lambda x: x if isinstance(x, dict) else None)
         return found
 

@@ -21,12 +21,6 @@ def attributes_of(leaf: ArrayLeaf) -> dict[str, Any]:
     return dict(json.loads(leaf.facts.attributes or "{}"))
 
 
-def is_packed(leaf: ArrayLeaf) -> bool:
-    """Whether its numbers must be scaled or shifted to give its values."""
-    attributes = attributes_of(leaf)
-    return (attributes.get("scale_factor", 1), attributes.get("add_offset", 0)) != (1, 0)
-
-
 def named_by(attributes: Mapping[str, Any]) -> list[str]:
     return [name for key in NAMING for name in str(attributes.get(key, "")).split()]
 

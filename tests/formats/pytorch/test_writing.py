@@ -170,6 +170,8 @@ def test_a_distributed_checkpoint_gives_what_was_saved(ptree, tmp_path, subtree)
 def test_a_saved_step_gives_the_dictionaries_that_were_in_memory(ptree, tmp_path):
     state = dict(zip(["model", "optimizer"], get_state_dict(*trained()), strict=True))
     state["teachers"] = {"norm": nn.BatchNorm1d(2).state_dict()}
+    state["loop"] = {"batch.progress": {"done": 3}, "epochs": {"total": {"done": 1}}}
+    state |= {"val.loss": 0.5, "scaler": {"scale": torch.ones(1)}}
     with pt.Run(tmp_path / "run") as run:
         run.save(1, state)
     ptree("convert", tmp_path / "run", tmp_path / "out.pt")
