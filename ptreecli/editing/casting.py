@@ -37,6 +37,7 @@ class Cast(Edit):
     rules: Sequence[CastRule]
     before: ElementType | None = None
     kept: frozenset[Path] = frozenset()  # What the model itself holds in a wider type.
+    is_undoing: bool = False  # It narrows only what a cast has widened.
 
     def apply(self, tree: Any) -> Any:
         for pattern, _ in self.rules:
@@ -52,10 +53,10 @@ class Cast(Edit):
         if not all(_holds(element, self.before) for _, element in self.rules):
             hint = "Use `cast` instead of this step."
             raise no_inverse(f"{after} does not hold every value of {self.before}", hint)
-        return Cast([(pattern, self.before) for pattern, _ in self.rules], after)
+        return Cast([(pattern, self.before) for pattern, _ in self.rules], after, is_undoing=True)
 
     def spared(self, tree: Any) -> list[Path]:
-        """The fixed arrays, counters and scales that a bare rule would have changed."""
+        """The fixed arrays, scalars and scales that a bare rule would have changed."""
         bare = [element.name for pattern, element in self.rules if pattern is None]
         if not bare:
             return []
@@ -66,7 +67,15 @@ class Cast(Edit):
     def _target(self, path: Path, array: Any, is_exempt: bool) -> ElementType | None:
         is_weight = not (is_exempt or path in self.kept or is_fixed(array))
         for pattern, element in reversed(self.rules):
-            if is_weight if pattern is None else pattern.covers(path):
+            if pattern is None and is_weight:
+                # Nothing tells a 0-d weight from a setting, and in bfloat16 a decay of 0.999 is 1.
+                is_safe = (
+                    array.shape
+                    or self.is_undoing
+                    or _holds(element, element_type(dtype_name(array)))
+                )
+                return element if is_safe else None
+            if pattern is not None and pattern.covers(path):
                 return element
         return None
 

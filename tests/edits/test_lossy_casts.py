@@ -36,15 +36,47 @@ def test_a_bare_cast_spares_the_step_of_pytorchs_adam(ptree, tmp_path):
     assert pt.load(tmp_path / "out")["state"][0]["step"] == 1000
 
 
+@pytest.mark.parametrize(("dtype", "wanted"), [("bf16", torch.float32), ("f64", torch.float64)])
+def test_a_bare_cast_rounds_no_0d_array(tmp_path, dtype, wanted):
+    torch.save({"w": torch.ones(2), "ema.decay": (decay := torch.tensor(0.999))}, tmp_path / "a.pt")
+    pt.convert(tmp_path / "a.pt", tmp_path / "b.pt", cast=dtype)
+    found = torch.load(tmp_path / "b.pt")["ema.decay"]
+    assert (found.dtype, found.item()) == (wanted, decay.item())
+
+
+def test_a_0d_array_that_a_recipe_has_widened_goes_back(tmp_path):
+    (recipe := tmp_path / "r.toml").write_text('[[step]]\ncast = "f32"\nfrom = "f16"')
+    tree = {"w": np.ones(2, "f2"), "gain": np.array(0.3, "f2")}
+    wide = pt.edits.apply_recipe(tree, recipe)
+    assert wide["gain"].dtype == "f4"
+    assert_same(pt.edits.apply_recipe(wide, recipe, reverse=True), tree)
+
+
+def test_clip_computes_in_bfloat16_with_its_0d_weight_spared(ptree, tmp_path):
+    from transformers import CLIPConfig, CLIPModel
+
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2}
+    vision = small | {"image_size": 4, "patch_size": 2}
+    config = CLIPConfig(text_config=small, vision_config=vision, projection_dim=4)
+    CLIPModel(config).save_pretrained(tmp_path / "a")
+    ptree("convert", tmp_path / "a", tmp_path / "b", "--to=safetensors", "--cast=bf16")
+    ours = CLIPModel.from_pretrained(tmp_path / "b")
+    theirs = CLIPModel.from_pretrained(tmp_path / "a", dtype=torch.bfloat16)
+    given = {"input_ids": torch.arange(3)[None], "pixel_values": torch.ones(1, 3, 4, 4)}
+    assert ours.dtype == torch.bfloat16 and pt.validate(tmp_path / "b", strict=True).ok
+    assert torch.equal(ours(**given).logits_per_text, theirs(**given).logits_per_text)
+
+
 def test_a_bare_cast_spares_scales_but_not_the_scale_of_a_norm():
     scale = normal((4, 1))
     projection = {"weight": normal((4, 4)).astype(FP8), "weight_scale": scale, "bias": scale}
-    attention = {"proj": projection, "k_scale": np.float32(0.123)[...]}
-    tree = {"attn": attention, "norm": {"scale": scale}, "temperature": np.float32(2)[...]}
+    attention = {"proj": projection, "k_scale": np.float32([0.123])}
+    tree = {"attn": attention, "norm": {"scale": scale}}
     cast = pt.edits.cast(tree, "bf16")
     assert cast["attn"]["proj"]["weight_scale"] is scale
     assert cast["attn"]["k_scale"] is attention["k_scale"]
-    for weight in (cast["attn"]["proj"]["bias"], cast["norm"]["scale"], cast["temperature"]):
+    for weight in (cast["attn"]["proj"]["bias"], cast["norm"]["scale"]):
         assert weight.dtype == ml_dtypes.bfloat16
 
 
