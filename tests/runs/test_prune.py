@@ -161,6 +161,17 @@ def test_a_model_folder_keeps_its_other_files_and_a_final_model_stays(ptree, tmp
     assert after == {key: data for key, data in before.items() if "checkpoint-5" not in key}
 
 
+@pytest.mark.parametrize("end", [".zarr", "-loss=0.25.pt"])
+def test_steps_may_be_named_by_epoch_too(ptree, tmp_path, end):
+    for epoch, step in enumerate([8, 16, 104]):
+        pt.save(tmp_path / f"epoch={epoch}-step={step}{end}", state(step))
+    assert_same(pt.load(tmp_path, like=state(0)), state(104))
+    ptree("prune", tmp_path, "--keep-last", 1, "--yes")
+    assert os.listdir(tmp_path) == [f"epoch=2-step=104{end}"]
+    pt.save(tmp_path / f"epoch=3-step=8{end}", state(112))
+    ptree("inspect", tmp_path, status=2, saying="do not rise with their epochs")
+
+
 def test_lightning_resumes(ptree, tmp_path):
     wanted = runs.lightning_fit(tmp_path / "whole", 6)
     runs.lightning_fit(run := tmp_path / "run")

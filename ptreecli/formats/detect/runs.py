@@ -23,6 +23,8 @@ _LIGHTNING = [
     )
     for counter in ("step", "epoch")
 ]
+# In other formats it must be just so: the `seed=1-step=150.pt` of a sweep is no step of one run.
+_EPOCH = re.compile(r"epoch=([0-9]{1,18})[_-](step=[0-9]+)([_-]\w+=-?[0-9]+\.[0-9]+)*")
 _STEP_SUFFIXES = (".zarr", ".ocdbt", ".safetensors", ".msgpack", ".npz", ".pt", ".pth", ".ckpt")
 # `seed_1`, `fold_2` and `shard_3` are no steps: no later one supersedes them.
 _MEANS_STEP = re.compile(
@@ -87,6 +89,10 @@ def find_run(probe: Probe) -> RunFolder | None:
     (((prefix, suffix), names),) = series.items()
     twins = {n: _by_version(folder, each) for n, each in names.items() if len(each) > 1}
     steps = {n: twins[n].pop() if n in twins else folder / names[n][0] for n in sorted(names)}
+    named = [_EPOCH.search(names[n][0]) for n in steps] if suffix != ".ckpt" else []
+    if (epochs := [int(each[1]) for each in named if each]) != sorted(epochs):
+        message = "holds steps that do not rise with their epochs"
+        raise UsageError(message, file=folder, hint="Name the checkpoint that you mean.")
     mark = next(filter(None, map(_REWIND_MARK.fullmatch, probe.files)), None)
     leaving = [steps.pop(n) for n in list(steps) if n > int(mark[1])] if mark else []
     pointers = [folder / name for name in _POINTERS if name in probe.files]
@@ -102,7 +108,7 @@ def _numbered(name: str) -> tuple[str, int, str] | None:
     for pattern in _LIGHTNING:
         if step := pattern.fullmatch(name):
             return f"{step['prefix']}step=", int(step["number"]), ".ckpt"
-    step = _STEP.fullmatch(re.sub(r"(?<=[0-9])-v[0-9]+(?=\.ckpt$)", "", name))
+    step = _STEP.fullmatch(re.sub(r"(?<=[0-9])-v[0-9]+(?=\.ckpt$)", "", _EPOCH.sub(r"\2", name)))
     if not step or step["suffix"] not in (None, *_STEP_SUFFIXES):
         return None
     return step["prefix"], int(step["number"]), step["suffix"] or ""
