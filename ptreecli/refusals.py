@@ -20,7 +20,7 @@ CODES = {
     "other-tokenizer": "the tokenizers of the inputs cannot be joined",
     "overflow": "a cast or arithmetic would take values out of the range of their type",
     "process-count": "another number of processes saved values of their own",
-    "process-values": "the format has no room for the values that each process has for itself",
+    "process-values": "the output would lose the values that each process has for itself",
     "quantized": "codes would be parted from their scales, or from the config that explains them",
     "unknown-quantization": "a layer has an array or a setting that its scheme does not know",
     "ignored-key": "a key of a mergekit file would have no effect",

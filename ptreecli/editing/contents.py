@@ -10,13 +10,12 @@ from ptreecli.editing.tracing import Move, trace
 from ptreecli.formats.contents import Contents, named_in
 from ptreecli.formats.folder.layout import ModelFiles
 from ptreecli.formats.orbax.items import Items
-from ptreecli.formats.processes import OwnValues
 from ptreecli.formats.torch.nesting import Dictionaries
 from ptreecli.lazy.ties import update_ties
 from ptreecli.tree import surgery
 from ptreecli.tree.paths import Path
 
-_FOLLOWERS = (OwnValues(), ModelFiles(), Items(), Dictionaries(), Labels())
+_FOLLOWERS = (ModelFiles(), Items(), Dictionaries(), Labels())
 
 
 def subtree(contents: Contents, text: str) -> Contents:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from ptreecli.arrays.deferred import Array, np
 from ptreecli.arrays.windows import Window
 from ptreecli.editing.arrays import sliced
 from ptreecli.findings import Finding
+from ptreecli.formats import labels
 from ptreecli.formats.common.documents import compact_json, parsing
 from ptreecli.formats.contents import Contents, Follower
-from ptreecli.formats.zarr import labels
-from ptreecli.formats.zarr.labels import attributes_of, labelled
+from ptreecli.formats.labels import attributes_of, labelled
 from ptreecli.lazy.leaf import ArrayLeaf, ElementwiseArray
 from ptreecli.lazy.ties import are_equal
 from ptreecli.lazy.views import SlicedArray
@@ -114,7 +113,7 @@ def check_retyped(path: Path, source: ArrayLeaf, leaf: ArrayLeaf) -> None:
     is_retyped = source.element != leaf.element and not leaf.facts.dimension_names
     if not (is_retyped and labelled([(path, source)])):
         return
-    if source.fixed or leaf.fixed or _markers(path, source):
+    if source.fixed or leaf.fixed or labels.is_coded(source):
         message = f"is no longer {source.element}, so its labels may not fit its values"
         refuse(_CODE, message, path=path, hint="Keep its dtype, and `cast` with `convert`.")
 
@@ -234,14 +233,8 @@ def _computed(path: Path, leaf: ArrayLeaf, parts: Sequence[ArrayLeaf]) -> ArrayL
     for name in sorted({n for x in others for n in first | x if first.get(n) != x.get(n)}):
         hint = "Store the inputs in the same way, or leave this variable out with `drop`."
         refuse(_CODE, f"the inputs differ in its {name}", path=path, hint=hint)
-    if not (markers := _markers(path, leaf)):
+    with parsing(path.quoted(), "fill value"):
+        markers = labels.markers(leaf)
+    if not markers:
         return leaf
     return ElementwiseArray(_Masked(markers), [leaf, *parts], leaf, leaf.element, path.quoted())
-
-
-def _markers(path: Path, leaf: ArrayLeaf) -> list[float]:
-    """The numbers other than NaN that stand for missing data."""
-    attributes = attributes_of(leaf)
-    with parsing(path.quoted(), "fill value"):
-        told = [attributes[name] for name in labels.MARKERS if name in attributes]
-        return [x for each in told for x in labels.marked_numbers(each) if not math.isnan(x)]

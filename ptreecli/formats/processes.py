@@ -11,7 +11,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ptreecli.arrays.deferred import np
@@ -19,11 +19,10 @@ from ptreecli.arrays.dtypes import BY_NAME
 from ptreecli.errors import damaged
 from ptreecli.formats.common import manifest
 from ptreecli.formats.common.documents import parsing
-from ptreecli.formats.contents import Contents, Follower
+from ptreecli.formats.contents import Contents
 from ptreecli.lazy.codecs import crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
-from ptreecli.limits import MAX_MANIFEST_BYTES, check_limit
 from ptreecli.tree.paths import Path
 
 HOME = "processes"
@@ -68,33 +67,3 @@ def unpack(data: bytes, file: object) -> tuple[dict[Path, Any], int]:
 
 def _checksum(document: Any) -> int:
     return crc32c(json.dumps(document).encode())
-
-
-def own_leaves(holder: Contents, contents: Contents) -> dict[Path, Any]:
-    """The leaves of `contents` at the paths for which `holder` has each process's values."""
-    name = next(filter(is_file, holder.files), None)
-    if name is None:
-        return {}
-    check_limit(
-        "the size of a process's values", holder.files[name].data.size, MAX_MANIFEST_BYTES, name
-    )
-    own = {path.keys for path in unpack(holder.files[name].read(), name)[0]}
-    return {p: x for p, x in contents.leaves if any(p.keys[:n] in own for n in range(len(p) + 1))}
-
-
-class OwnValues(Follower):
-    """They stay while edits touch only other leaves. Else all get the values of process 0."""
-
-    def below(self, contents: Contents, root: Path) -> Contents:
-        files = [*filter(is_file, contents.files)]
-        reason = "a process's own values; the output has those of process 0"
-        return contents.without_files(files, reason) if files else contents
-
-    def moved(self, contents: Contents, moves: Iterable[tuple[Path, Path]]) -> Contents:
-        before, now = own_leaves(contents, contents.unedited), own_leaves(contents, contents)
-        # Python may have one object for equal scalars, so `apply_edits` sees to those that are set.
-        is_same = before.keys() == now.keys() and all(now[at] is before[at] for at in now)
-        return contents if is_same else self.below(contents, Path())
-
-    def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
-        return self.below(contents, Path())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.steps import Session, Step
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.labels import is_coded
 from ptreecli.refusals import refuse
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path
@@ -69,11 +69,9 @@ class Writer(ABC):
             # `format` only tells the Hub's loaders which framework a safetensors file is for.
             metadata = ["the metadata"] if contents.metadata.keys() - {"format"} else []
             contents = contents.leaving_out([*contents.attachments, *metadata], _NO_ROOM)
-        labelled = {
-            p: x for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names
-        }
-        for path in [path for path, leaf in labelled.items() if _is_packed(leaf.facts.attributes)]:
-            message = "is packed, and this output has no room for its scale_factor and add_offset"
+        labelled = [p for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names]
+        for path in [p for p, x in contents.arrays if x.facts.attributes and is_coded(x)]:
+            message = "is packed or marks missing data by a number, and this output cannot say so"
             hint = "Write zarr, or leave it out with `drop`."
             refuse("unlike-labels", message, path=path, hint=hint)
         names = map(_attributes_of, [*map(Path.of, groups), *labelled])
@@ -85,11 +83,6 @@ class Writer(ABC):
     @abstractmethod
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
         """Write last of all the files that make the output open, given each step's result."""
-
-
-def _is_packed(attributes: str | None) -> bool:
-    told = json.loads(attributes or "{}")
-    return (told.get("scale_factor", 1), told.get("add_offset", 0)) != (1, 0)
 
 
 def _attributes_of(path: Path) -> str:

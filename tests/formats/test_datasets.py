@@ -163,6 +163,17 @@ def test_packed_numbers_are_not_parted_from_their_scale(refused, stored, tmp_pat
     assert "t2m" in refused("unlike-labels", output, *command)
 
 
+@pytest.mark.parametrize("marker", ["_FillValue", "missing_value"])
+def test_missing_data_does_not_become_a_number(ptree, refused, stored, tmp_path, marker):
+    whole = weather().assign(wind=weather(seed=1).t2m)
+    whole.t2m[0, 0] = np.nan
+    source = stored(whole, t2m={"_FillValue": None} | {marker: -9999.0})
+    command = ("convert", source, output := tmp_path / "out.npz")
+    assert "t2m" in refused("unlike-labels", output, *command)
+    ptree(*command, "--drop=t2m")
+    assert np.array_equal(np.load(output)["wind"], whole.wind)
+
+
 def test_a_dataset_that_is_edited_in_memory_stays_one(gives, stored, tmp_path):
     whole = weather().assign_coords(name=("lat", ["a", "bb", "c"])).assign_attrs(title="old")
     tree = pt.load(source := stored(whole))

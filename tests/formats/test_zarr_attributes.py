@@ -64,9 +64,11 @@ def test_a_subtree_has_its_own_attributes(ptree, store, tmp_path):
 
 
 def test_attributes_without_room_are_named(ptree, store, tmp_path):
-    done = ptree("convert", store, tmp_path / "a.safetensors", "--drop=temp", "--json")
+    done = ptree(
+        "convert", store, tmp_path / "a.safetensors", "--drop=temp", "--drop=rain", "--json"
+    )
     names = {each["name"] for each in done.json["left_out"]}
-    assert {"the attributes of rain", "the attributes of inner"} <= names
+    assert {"the attributes of time", "the attributes of inner"} <= names
     (recipe := tmp_path / "r.toml").write_text('[[step]]\ntranspose = "temp"')
     done = ptree("convert", store, tmp_path / "b.zarr", "--recipe", recipe, "--json")
     assert done.json["left_out"] == []

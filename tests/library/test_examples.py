@@ -112,6 +112,7 @@ def test_the_jax_checkpoint_loads_into_dtensors(trained):
         assert torch.equal(loaded.to_local(), wanted.to_local())
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_lightning_resumes_through_the_manuals_plugin(tmp_path):
     import lightning
 
@@ -132,7 +133,7 @@ def test_lightning_resumes_through_the_manuals_plugin(tmp_path):
             adam = torch.optim.Adam(self.parameters())
             return [adam], [torch.optim.lr_scheduler.MultiStepLR(adam, [1, 3])]
 
-    def fit(name, epochs, seed, **options):
+    def fit(name, epochs, seed, plugins=(names["PtreeIO"],), **options):
         torch.manual_seed(seed)
         keeping = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / name, monitor="loss")
         lightning.Trainer(
@@ -141,7 +142,7 @@ def test_lightning_resumes_through_the_manuals_plugin(tmp_path):
             logger=False,
             enable_progress_bar=False,
             callbacks=[keeping],
-            plugins=[names["PtreeIO"]()],
+            plugins=[each() for each in plugins],
         ).fit(
             model := Model(),
             torch.utils.data.DataLoader(torch.arange(24.0).cos().reshape(8, 3), 4),
@@ -153,6 +154,13 @@ def test_lightning_resumes_through_the_manuals_plugin(tmp_path):
     (path,) = (tmp_path / "cut").iterdir()
     assert pt.open(path).format == "zarr"
     assert pt.load(path)["hyper_parameters"] == {"folder": tmp_path, "dtype": torch.float32}
-    resumed = fit("cut", 4, seed=1, ckpt_path=path)
-    torch.testing.assert_close(resumed, fit("whole", 4, seed=0), rtol=0, atol=0)
+    renamed, back, file = (tmp_path / name for name in ("renamed", "back", "back.pt"))
+    pt.convert(path, renamed, rename="state_dict.net=state_dict.old")
+    pt.convert(renamed, back, rename="state_dict.old=state_dict.net")
+    pt.convert(back, file)
+    fit("plain", 2, seed=0, plugins=())
+    wanted = fit("whole", 4, seed=0)
+    for name, step in (("cut", path), ("plain", tmp_path / "plain" / path.name), ("other", file)):
+        resumed = fit(name, 4, seed=1, ckpt_path=step, weights_only=False)
+        torch.testing.assert_close(resumed, wanted, rtol=0, atol=0)
     assert os.listdir(tmp_path / "whole") == ["epoch=3-step=8.ckpt"]

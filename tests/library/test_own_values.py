@@ -92,10 +92,11 @@ def test_a_format_with_no_room_for_them_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("position", [5, own(0)["position"]])
-def test_an_edited_state_has_the_edited_values_in_every_process(path, tmp_path, position):
-    done = pt.convert(path, tmp_path / "b", set=f"own.position={position}")
-    assert "process 0" in done.left_out[0]["reason"]
-    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["position"] == position
+def test_a_value_that_is_set_is_everyones_and_the_others_stay(path, tmp_path, position):
+    pt.convert(path, tmp_path / "b", set=f"own.position={position}")
+    for rank in range(3):
+        loaded = pt.load(tmp_path / "b", process=(rank, 3))
+        assert_same(loaded["own"], own(rank) | {"position": position})
 
 
 @pytest.mark.parametrize("format", ["zarr", "orbax"])
@@ -106,9 +107,58 @@ def test_edits_of_other_leaves_leave_each_process_its_own(path, tmp_path, format
     assert_same(loaded, {"v": W.astype("f2"), "own": own(1), "step": 0})
 
 
-def test_a_cast_of_own_values_reaches_every_process(path, tmp_path):
-    pt.convert(path, tmp_path / "b", cast="f16")
-    assert pt.load(tmp_path / "b", process=(1, 3))["own"]["mean"].dtype == "f2"
+@pytest.mark.parametrize(
+    ("options", "part_of"),
+    [
+        ({"subtree": "own"}, own),
+        ({"select": "own.queue"}, lambda rank: {"own": {"queue": own(rank)["queue"]}}),
+        ({"drop": "own"}, lambda rank: {"w": W}),
+    ],
+)
+def test_a_part_has_each_processs_own(path, tmp_path, options, part_of):
+    pt.convert(path, tmp_path / "b", **options)
+    assert_same(pt.load(tmp_path / "b", process=(2, 3)), part_of(2))
+
+
+@pytest.mark.parametrize(
+    "edit", ["--cast=f16", "--rename=own=mine", "--slice=own.mean=:1", "--set=own.queue.0=1"]
+)
+def test_an_edit_that_would_reach_only_the_first_is_refused(refused, path, tmp_path, edit):
+    refused("process-values", out := tmp_path / "b", "convert", path, out, edit)
+
+
+def test_what_is_allowed_costs_only_the_edited_values(path, tmp_path):
+    pt.convert(path, tmp_path / "b", cast="own.mean=f16", allow="process-values")
+    loaded = pt.load(tmp_path / "b", process=(1, 3))["own"]
+    assert_same(loaded, own(1) | {"mean": own(0)["mean"].astype("f2")})
+
+
+def test_an_export_has_the_edited_values_of_the_first(path, tmp_path):
+    pt.convert(path, tmp_path / "b.safetensors", cast="f16")
+    assert_same(load_file(tmp_path / "b.safetensors")["own.mean"], own(0)["mean"].astype("f2"))
+
+
+@pytest.mark.parametrize("format", ["zarr", "orbax"])
+def test_a_merge_keeps_those_of_all_inputs(ptree, path, tmp_path, format):
+    save_from(3, seeds := tmp_path / "seeds", lambda rank: {"seed": rank, "v": W})
+    pt.save(patch := tmp_path / "patch", {"own": {"position": own(0)["position"]}})
+    ptree("merge", seeds, path, patch, "--overwrite", "--to", format, "-o", tmp_path / "b")
+    wanted = {"w": W, "v": W, "seed": 2, "own": own(2) | {"position": 0}}
+    assert_same(pt.load(tmp_path / "b", process=(2, 3)), wanted)
+
+
+def test_inputs_from_jobs_of_two_sizes_are_refused(refused, path, tmp_path):
+    save_from(2, seeds := tmp_path / "seeds", lambda rank: {"seed": rank, "v": W})
+    refused("process-values", out := tmp_path / "b", "merge", path, seeds, "-o", out)
+
+
+def test_an_average_has_the_last_inputs_unless_it_would_mix_them(ptree, refused, path, tmp_path):
+    later = lambda rank: {"w": W, "own": own(rank) | {"position": 7 + rank}}  # noqa: E731
+    save_from(3, tmp_path / "later", later)
+    command = ("merge", path, tmp_path / "later", "--average", "-o", out := tmp_path / "b")
+    assert "own.mean" in refused("process-values", out, *command)
+    ptree(*command, "--drop=own.mean")
+    assert_same(pt.load(out, process=(2, 3))["own"], {"position": 9, "queue": [7] * 3, "same": W})
 
 
 def test_damage_to_them_is_found(tmp_path):

@@ -21,6 +21,7 @@ from ptreecli.tree.paths import ROOT, Key, Path
 from ptreecli.tree.stored import leaves, plain
 
 _LAYOUT = "torch"
+_CONTAINERS = (dict, list, tuple)
 
 
 class StateDict(dict[Key, Any]):
@@ -61,8 +62,8 @@ class Nesting:
         prefix: `model.head.weight` to `net.head.weight` renames `model`."""
         moves = list(moves) if self._dicts else []
         is_prefixed = all(old != new and _name(new).endswith(_name(old)) for old, new in moves)
-        if moves and is_prefixed and _is_weights(root := plain(tree)) and len(root) == 1:
-            self._dicts[""] = False  # Alone it is flat. Beside an optimiser, the prefix is a key.
+        if moves and is_prefixed and _only_prefix(tree):
+            self._dicts[""] = False  # Alone it is flat. Beside other values, the prefix is a key.
         gone = self._dicts.keys() - _node_names(tree) if moves else set()
         renames: dict[str, set[str]] = {}
         for source, result in moves if gone else ():
@@ -76,6 +77,24 @@ class Nesting:
                 self._versions |= {new: self._versions[name]} if name in self._versions else {}
         return self
 
+    def within(self, tree: Any) -> Nesting:
+        """Without the names of what is gone, which an output must not give away."""
+        present = {"", *_node_names(tree)} if self._dicts else set()
+        self._dicts = {name: x for name, x in self._dicts.items() if name in present}
+        self._versions = {name: x for name, x in self._versions.items() if name in present}
+        return self
+
+    def is_state(self, tree: Any) -> bool:
+        """Whether it holds state dicts or other values, as opposed to being a state dict."""
+        return not self._dicts.get("") and (len(self._dicts) > 1 or not _is_weights(plain(tree)))
+
+    def key_prefix(self, tree: Any) -> None:
+        """A prefix that all names share becomes the key of their state dict."""
+        if self._dicts and (key := _only_prefix(tree)) and f".{key}" not in self._dicts:
+            self._dicts |= {"": False, f".{key}": True}
+            versions = self._versions.pop("", {}).items()
+            self._versions[f".{key}"] = {name.removeprefix(f"{key}."): x for name, x in versions}
+
     def add(self, other: Nesting, tree: Any) -> None:
         """Take over the dictionaries of `other` that lie where `tree`, this one's, has nothing."""
         if self._dicts and (new := other._dicts.keys() - self._dicts.keys()):
@@ -87,34 +106,36 @@ class Nesting:
         has_dots = any(isinstance(key, str) and "." in key for key in keys)
         self._dicts[_name(path)] = has_dots or self._dicts.get(_name(path), False)
 
-    def note_held(self, node: Any, path: Path = ROOT, *, is_member: bool = False) -> bool:
-        """Note the state dicts in a value in memory, and the dictionaries around and in them.
+    def note_held(self, node: Any, name: str = "", is_member: bool = False) -> bool:
+        """Note the state dicts in a container in memory, and the dictionaries around and in them.
         Others may be names that `load` has split. Returns whether there was any."""
+        is_dict = isinstance(node, dict)
         modules = vars(node).get("_metadata") if isinstance(node, OrderedDict) else None
-        is_state = modules is not None
-        found = is_member or is_state
-        for (key,), child in _children(node) if isinstance(node, dict | list | tuple) else ():
-            found |= (has_dots := isinstance(key, str) and "." in key)
-            if isinstance(child, dict | list | tuple):
-                below = Path.of((*path.keys, key))
-                found |= self.note_held(child, below, is_member=is_member or has_dots or is_state)
-        if found and isinstance(node, dict):
-            self.note_dict(path, node if is_state else ())  # Dots alone prove no state dict.
-            self._note_modules(path, modules, lambda x: x if isinstance(x, dict) else None)
+        found = is_inside = is_member or modules is not None
+        for key, child in node.items() if is_dict else enumerate(node):
+            has_dots = type(key) is str and "." in key
+            found = found or has_dots
+            if isinstance(child, _CONTAINERS):
+                found |= self.note_held(child, f"{name}.{key}", is_inside or has_dots)
+        if found and is_dict:
+            # Dots alone prove no state dict.
+            self._dicts[name] = modules is not None and any("." in str(key) for key in node)
+            if modules:
+                self._note_modules(name, modules, lambda x: x if isinstance(x, dict) else None)
         return found
 
     def note_versions(self, path: Path, state_dict: Call, meter: Meter) -> None:
         attributes = attributes_of(state_dict.state, meter) or {}
-        self._note_modules(path, attributes.get("_metadata"), lambda x: members_of(x, meter))
+        self._note_modules(_name(path), attributes.get("_metadata"), lambda x: members_of(x, meter))
 
-    def _note_modules(self, path: Path, modules: Any, members: Callable[[Any], Any]) -> None:
+    def _note_modules(self, name: str, modules: Any, members: Callable[[Any], Any]) -> None:
         versions = {}
         for module, entry in (members(modules) or {}).items():
             version = (members(entry) or {}).get("version")
             if type(version) is int and 1 < version < 1 << 31:  # No module tells 1 from none.
                 versions[str(module)] = {"version": version}
         if versions:
-            self._versions[_name(path)] = versions
+            self._versions[name] = versions
 
     def restored(self, tree: Any) -> Any:
         """`tree` in plain containers, with dotted keys in its state dicts."""
@@ -163,9 +184,13 @@ class Dictionaries(Follower):
         return Nesting.of(contents).moved(moves, contents.tree).added_to(contents)
 
     def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
-        nesting = Nesting.of(inputs[0])
-        for each in inputs[1:]:
-            nesting.add(Nesting.of(each), inputs[0].tree)
+        nesting, *others = nestings = [*map(Nesting.of, inputs)]
+        trees = [each.tree for each in inputs]
+        if _LAYOUT in contents.layout and any(map(Nesting.is_state, nestings, trees)):
+            for each, tree in zip(nestings, trees, strict=True):
+                each.key_prefix(tree)
+        for each in others:
+            nesting.add(each, trees[0])
         return nesting.added_to(contents)
 
 
@@ -192,6 +217,13 @@ def _below(by_name: Mapping[str, Any], root: Path) -> dict[str, Any]:
 def _children(node: Any) -> list[tuple[tuple[Key, ...], Any]]:
     pairs = node.items() if isinstance(node, dict) else enumerate(node)
     return [((key,), child) for key, child in pairs]
+
+
+def _only_prefix(tree: Any) -> Key | None:
+    """The first key of all paths, if the tree holds only arrays."""
+    root = plain(tree)
+    is_one = isinstance(root, dict) and len(root) == 1 and _is_weights(root)
+    return next(iter(root)) if is_one else None
 
 
 def _is_weights(node: Any) -> bool:

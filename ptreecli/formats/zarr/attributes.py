@@ -14,8 +14,8 @@ from ptreecli.arrays.facts import Facts
 from ptreecli.arrays.literals import fill_bytes
 from ptreecli.errors import FormatError
 from ptreecli.formats.common.documents import compact_json
+from ptreecli.formats.labels import MARKERS, marked_numbers
 from ptreecli.formats.zarr.array import ChunkedArray
-from ptreecli.formats.zarr.labels import MARKERS, marked_numbers
 from ptreecli.lazy.leaf import ArrayLeaf
 
 _XARRAY_DIMENSIONS = "_ARRAY_DIMENSIONS"

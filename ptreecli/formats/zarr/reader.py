@@ -9,10 +9,10 @@ from typing import Any
 
 from ptreecli.errors import FETCH_AGAIN, DamageError
 from ptreecli.findings import Finding
+from ptreecli.formats import labels
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.common.documents import malformed, parsing, read_object
 from ptreecli.formats.common.probe import Probe
-from ptreecli.formats.zarr import labels
 from ptreecli.formats.zarr.array import ChunkedArray
 from ptreecli.formats.zarr.attributes import with_attributes
 from ptreecli.formats.zarr.audit import Audit

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.detect.table import WRITABLE
+from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.ops.convert.editing import Edited, Edits, apply_edits, prepared
+from ptreecli.ops.convert.own import with_own_values
 from ptreecli.ops.open import Selection, Where, open_all
 from ptreecli.ops.write.write import Output, Written, write
+from ptreecli.storage.locate import locate
 
 
 class Conversion(NamedTuple):
@@ -40,4 +44,8 @@ def edit_and_write(
 ) -> Converted:
     edited, output = apply_edits(contents, request.edits), request.output
     output = output.like(inputs[0].format, target)
-    return Converted(inputs, edited, write(edited.contents, target, output))
+    writer = WRITABLE[output.format_for(locate(target).name)].load_writer()
+    contents = with_own_values(edited, inputs, request.selection.subtree, writer)
+    if request.selection.select or request.selection.drop or edited.moves:
+        contents = Nesting.of(contents).within(contents.tree).added_to(contents)
+    return Converted(inputs, edited, write(contents, target, output))

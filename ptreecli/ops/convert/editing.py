@@ -19,7 +19,6 @@ from ptreecli.editing.tracing import Move, Placed
 from ptreecli.errors import UsageError, naming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.processes import OwnValues, own_leaves
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
 from ptreecli.models.quantization import dequantized, with_scales
@@ -53,6 +52,7 @@ class Edited(NamedTuple):
     moves: Sequence[Move] = ()
     spared: Sequence[Path] = ()  # Fixed arrays that a bare cast left alone.
     one_way: Sequence[tuple[str, Path]] = ()  # Steps that `reverse` would not undo.
+    assigned: Sequence[Pattern] = ()  # What was set, though perhaps to the value that it had.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -82,14 +82,14 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
     if edits == Edits():
         return Edited(contents)
     tree, spared, one_way = contents.tree, list[Path](), list[tuple[str, Path]]()
+    assigned: list[Pattern] = []
     for step in _steps_of(edits):
         if isinstance(step.edit, Set) and (item := _item_of(step.edit.pattern, contents)):
             contents = _set_in_item(contents, item, step)
             continue
         now = contents.with_tree(tree)
         step = _within_item(_sparing(step, now), now)
-        if isinstance(step.edit, Set) and _sets_own(step.edit.pattern, contents):
-            contents = OwnValues().below(contents, Path())
+        assigned += [step.edit.pattern] if isinstance(step.edit, Set) else []
         done = run(tree, [step])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
     result, moves = edited(contents, together(contents.arrays, tree))
@@ -98,7 +98,8 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
         result = result.with_tree(tree)
     if edits.like is not None:
         result = conform(result, open_checkpoint(edits.like))
-    return Edited(with_stated_dtype(result) if edits.cast else result, moves, spared, one_way)
+    result = with_stated_dtype(result) if edits.cast else result
+    return Edited(result, moves, spared, one_way, assigned)
 
 
 def _sparing(step: RecipeStep, contents: Contents) -> RecipeStep:
@@ -107,11 +108,6 @@ def _sparing(step: RecipeStep, contents: Contents) -> RecipeStep:
     if not (isinstance(step.edit, Cast) and bare):
         return step
     return step._replace(edit=replace(step.edit, kept=wide_paths(contents, bare[-1])))
-
-
-def _sets_own(pattern: Pattern, contents: Contents) -> bool:
-    paths = own_leaves(contents, contents)
-    return any(pattern.covers(at) or pattern.covers(Path.dotted(str(at))) for at in paths)
 
 
 def _item_of(pattern: Pattern, contents: Contents) -> str | None:

@@ -15,7 +15,7 @@ from ptreecli.engine.group import TIMEOUT, Membership
 from ptreecli.errors import UsageError, blaming
 from ptreecli.formats.checkpoint import Checkpoint
 from ptreecli.formats.contents import Contents
-from ptreecli.formats.processes import OwnValues
+from ptreecli.formats.processes import is_file
 from ptreecli.formats.torch.nesting import Nesting
 from ptreecli.frameworks.table import is_tensor, tie_key
 from ptreecli.lazy.leaf import ArrayLeaf, arrays_of
@@ -85,7 +85,8 @@ def save(
         if companions is not None:
             source = str(companions.location) if isinstance(companions, Checkpoint) else companions
             (original,) = open_all([source], Selection(), with_companions=True)
-            shared = OwnValues().below(original.contents, Path())  # The tree is one process's.
+            own = filter(is_file, original.contents.files)
+            shared = original.contents.without_files(own, "the tree is one process's")
             contents, _ = edited(shared, _with_facts(contents.tree, original))
             contents = contents.replace(sources=())  # A tree in memory may replace its source.
             if format in ("safetensors", "torch"):
@@ -160,6 +161,6 @@ def contents_of(walk: Walk, tree: Any) -> Contents:
         return leaf.annotated(None, fixed=fixed, **tie)
 
     contents = Contents(record(walk, tree, leaf_of))
-    if is_torch and walk is auto:
+    if is_torch and walk is auto and isinstance(tree, dict | list | tuple):
         nesting.note_held(tree)
     return nesting.added_to(contents)

@@ -206,7 +206,7 @@ def test_tuples_and_dictionaries_outlast_a_stop_in_orbax(ptree, tmp_path, stop):
     assert_equal(load(tmp_path / "out.pt"), state)
 
 
-@pytest.mark.parametrize("stop", ["x.zarr", "x.safetensors"])
+@pytest.mark.parametrize("stop", ["x.zarr", "x.safetensors", "x.pt"])
 def test_a_prefix_is_a_key_beside_an_optimiser_and_else_part_of_the_names(ptree, tmp_path, stop):
     net, optimizer = trained()
     torch.save(weights := net.state_dict(), tmp_path / "net.pt")
@@ -215,7 +215,14 @@ def test_a_prefix_is_a_key_beside_an_optimiser_and_else_part_of_the_names(ptree,
     ptree("convert", tmp_path / stop, tmp_path / "alone.pt")
     assert_equal(load(tmp_path / "alone.pt"), {f"net.{key}": x for key, x in weights.items()})
     ptree("merge", tmp_path / stop, tmp_path / "rest.pt", "-o", tmp_path / "out.pt")
-    assert_equal(load(tmp_path / "out.pt"), {"net": weights} | rest)
+    assert_equal(merged := load(tmp_path / "out.pt"), {"net": weights} | rest)
+    assert merged["net"]._metadata == {"model.1": {"version": 2}}
+
+
+def test_a_dropped_dictionary_leaves_no_name_behind(tmp_path):
+    torch.save({"w": torch.ones(1), "clients": {"acme": {"n": 1}}}, tmp_path / "in.pt")
+    pt.convert(tmp_path / "in.pt", out := tmp_path / "x.safetensors", drop="clients")
+    assert b"acme" not in out.read_bytes()
 
 
 @pytest.mark.parametrize("stop", ["x.zarr", "x.safetensors"])

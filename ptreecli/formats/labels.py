@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -44,4 +45,22 @@ def marked_numbers(marker: Any) -> Sequence[float]:
     """xarray spells a float's fill value as its bytes."""
     if isinstance(marker, str):
         return struct.unpack("<d", base64.b64decode(marker))
-    return [float(each) for each in (marker if isinstance(marker, list) else [marker])]
+    if isinstance(marker, list):
+        return [number for each in marker for number in marked_numbers(each)]
+    return [] if marker is None else [float(marker)]
+
+
+def markers(leaf: ArrayLeaf) -> list[float]:
+    """The numbers other than NaN that stand for missing data."""
+    told = [*map(attributes_of(leaf).get, MARKERS)]
+    return [number for number in marked_numbers(told) if not math.isnan(number)]
+
+
+def is_coded(leaf: ArrayLeaf) -> bool:
+    """Whether its numbers mean something else without its attributes."""
+    told = attributes_of(leaf)
+    packing = told.get("scale_factor", 1), told.get("add_offset", 0)
+    try:
+        return packing != (1, 0) or "_Unsigned" in told or bool(markers(leaf))
+    except (ValueError, TypeError, OverflowError, struct.error):  # It marks who knows what.
+        return True
