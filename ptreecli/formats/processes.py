@@ -11,7 +11,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ptreecli.arrays.deferred import np
@@ -19,7 +19,7 @@ from ptreecli.arrays.dtypes import BY_NAME
 from ptreecli.errors import damaged
 from ptreecli.formats.common import manifest
 from ptreecli.formats.common.documents import parsing
-from ptreecli.formats.contents import Contents, Follower
+from ptreecli.formats.contents import Contents
 from ptreecli.lazy.codecs import crc32c
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.memory import as_leaf
@@ -67,18 +67,3 @@ def unpack(data: bytes, file: object) -> tuple[dict[Path, Any], int]:
 
 def _checksum(document: Any) -> int:
     return crc32c(json.dumps(document).encode())
-
-
-class OwnValues(Follower):
-    """They belong to a state as it was saved. What is made of it has the values of process 0."""
-
-    def below(self, contents: Contents, root: Path) -> Contents:
-        files = [*filter(is_file, contents.files)]
-        reason = "a process's own values; the output has those of process 0"
-        return contents.without_files(files, reason) if files else contents
-
-    def moved(self, contents: Contents, moves: Iterable[tuple[Path, Path]]) -> Contents:
-        return self.below(contents, Path())
-
-    def joined(self, contents: Contents, inputs: Sequence[Contents]) -> Contents:
-        return self.below(contents, Path())

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from ptreecli.arrays.windows import Shape
 from ptreecli.engine.steps import Session, Step
 from ptreecli.formats.contents import Contents
+from ptreecli.formats.labels import is_coded
+from ptreecli.refusals import refuse
 from ptreecli.storage.destination import Destination
 from ptreecli.tree.paths import Path
 
@@ -68,6 +70,10 @@ class Writer(ABC):
             metadata = ["the metadata"] if contents.metadata.keys() - {"format"} else []
             contents = contents.leaving_out([*contents.attachments, *metadata], _NO_ROOM)
         labelled = [p for p, x in contents.arrays if x.facts.attributes or x.facts.dimension_names]
+        for path in [p for p, x in contents.arrays if x.facts.attributes and is_coded(x)]:
+            message = "is packed or marks missing data by a number, and this output cannot say so"
+            hint = "Write zarr, or leave it out with `drop`."
+            refuse("unlike-labels", message, path=path, hint=hint)
         names = map(_attributes_of, [*map(Path.of, groups), *labelled])
         return contents.leaving_out(names, "no room for zarr attributes in this output")
 

@@ -46,10 +46,15 @@ class _Stored(NamedTuple):
 
     name: str
     type: str
+    is_fixed: bool = False
 
 
 class _IntegerKey(int):
     """A dict's, as opposed to a position in a list."""
+
+
+class _TupleKey(int):
+    """A position in a tuple."""
 
 
 def _is_side_file(key: str) -> bool:
@@ -93,6 +98,8 @@ class TreeReader:
             entries = self._typed_entries() if self._is_typed else self._msgpack_entries()
         stored = [(path, leaf) for path, leaf in entries if isinstance(leaf, _Stored)]
         self._refuse_collisions(stored)
+        if not self._prefix and isinstance(nesting := self._metadata.get(files.NESTING), dict):
+            self._checkpoint.contents = self._checkpoint.contents.with_layout("torch", nesting)
         self._arrays = {
             files.array_folder(leaf.name) for _, leaf in stored if leaf.type != "string"
         }
@@ -154,7 +161,7 @@ class TreeReader:
         if value["skip_deserialize"]:
             return self._inline_values[tuple(map(str, path.keys))]
         if kind in _ARRAY_TYPES or kind == "string":
-            return _Stored(str(path), kind)
+            return _Stored(str(path), kind, bool(value.get(files.FIXED_FLAG)))
         return Opaque(f"an Orbax leaf of type {kind}")
 
     @functools.cached_property
@@ -258,7 +265,7 @@ class TreeReader:
             if record or key_type:
                 sharding = record and sharding_text(record, array.ndim)
                 array.facts = Facts(key_type, sharding, orbax_sharding=record)
-            return array
+            return array.annotated(fixed=True) if leaf.is_fixed else array
         if array.shape:
             raise malformed(folder, "a scalar is stored as an array")
         value = array.read().item()
@@ -317,6 +324,8 @@ def _key(segment: dict[str, Any]) -> Key:
         raise ValueError(f"the key {segment['key']!r}")
     if segment.get(files.INTEGER_FLAG):
         return _IntegerKey(segment["key"])
+    if segment.get(files.TUPLE_FLAG):
+        return _TupleKey(segment["key"])
     return int(segment["key"]) if segment["key_type"] == files.POSITION else str(segment["key"])
 
 
@@ -340,4 +349,5 @@ def _nest(entries: list[tuple[Path, Any]], depth: int) -> Any:
         where = Path.of(entries[0][0].keys[:depth]).quoted()
         raise ValueError(f"the list {where} lacks some of its members")
     # An `nnx.List` has a named member beside its numbered ones.
-    return children if len(places) < len(children) else [children[n] for n in sorted(places)]
+    kind = tuple if all(isinstance(key, _TupleKey) for key in children) else list
+    return children if len(places) < len(children) else kind(children[n] for n in sorted(places))

@@ -68,8 +68,10 @@ class OrbaxWriter(Writer):
         (output / files.STEP_METADATA).write(self._step_metadata(None))
 
     def finish(self, output: Destination, results: Sequence[Any]) -> None:
+        nesting = len(self._trees) == 1 and self._contents.layout.get("torch")
         for name, tree in self._trees.items():
-            (output / name / files.TREE_METADATA).write(json.dumps(tree.metadata).encode())
+            metadata = tree.metadata | ({files.NESTING: nesting} if nesting else {})
+            (output / name / files.TREE_METADATA).write(json.dumps(metadata).encode())
         (output / files.STEP_METADATA).write(self._step_metadata(time.time_ns()))
         if "" not in self._trees:
             (output / files.V1_MARKER).write(b"")
@@ -185,11 +187,13 @@ class _Tree:
         if entry_name in self._entries:
             raise _collision(full, "a key that prints alike")
         stored = kind in ("np.ndarray", "scalar", "string")
+        is_fixed = isinstance(leaf, ArrayLeaf) and leaf.fixed and leaf.element.is_weight
+        role = {files.FIXED_FLAG: True} if is_fixed else {}
         self._entries[entry_name] = {
             "key_metadata": [
                 positions.segment(path.keys[:depth], key) for depth, key in enumerate(path.keys)
             ],
-            "value_metadata": {"value_type": kind, "skip_deserialize": not stored},
+            "value_metadata": {"value_type": kind, "skip_deserialize": not stored, **role},
         }
 
     def _add_string(self, name: str, value: str, path: Path) -> None:
@@ -214,8 +218,9 @@ class _Positions:
     def segment(self, parent: tuple[Key, ...], key: Key) -> dict[str, Any]:
         if parent not in self._branches:
             self._branches[parent] = open_node(self._branches[parent[:-1]].children[parent[-1]])
-        if self._branches[parent].kind in ("list", "tuple"):
-            return {"key": str(key), "key_type": files.POSITION}
+        if (kind := self._branches[parent].kind) in ("list", "tuple"):
+            flag = {files.TUPLE_FLAG: True} if kind == "tuple" else {}
+            return {"key": str(key), "key_type": files.POSITION, **flag}
         flag = {files.INTEGER_FLAG: True} if isinstance(key, int) else {}
         return {"key": str(key), "key_type": files.KEY, **flag}
 

@@ -52,6 +52,7 @@ class Edited(NamedTuple):
     moves: Sequence[Move] = ()
     spared: Sequence[Path] = ()  # Fixed arrays that a bare cast left alone.
     one_way: Sequence[tuple[str, Path]] = ()  # Steps that `reverse` would not undo.
+    assigned: Sequence[Pattern] = ()  # What was set, though perhaps to the value that it had.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -81,12 +82,15 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
     if edits == Edits():
         return Edited(contents)
     tree, spared, one_way = contents.tree, list[Path](), list[tuple[str, Path]]()
+    assigned: list[Pattern] = []
     for step in _steps_of(edits):
         if isinstance(step.edit, Set) and (item := _item_of(step.edit.pattern, contents)):
             contents = _set_in_item(contents, item, step)
             continue
         now = contents.with_tree(tree)
-        done = run(tree, [_within_item(_sparing(step, now), now)])
+        step = _within_item(_sparing(step, now), now)
+        assigned += [step.edit.pattern] if isinstance(step.edit, Set) else []
+        done = run(tree, [step])
         tree, spared, one_way = done.tree, spared + done.spared, one_way + done.one_way
     result, moves = edited(contents, together(contents.arrays, tree))
     if any(not isinstance(x, ArrayLeaf) and has_dtype(x) for _, x in result.leaves):
@@ -94,7 +98,8 @@ def apply_edits(contents: Contents, edits: Edits) -> Edited:
         result = result.with_tree(tree)
     if edits.like is not None:
         result = conform(result, open_checkpoint(edits.like))
-    return Edited(with_stated_dtype(result) if edits.cast else result, moves, spared, one_way)
+    result = with_stated_dtype(result) if edits.cast else result
+    return Edited(result, moves, spared, one_way, assigned)
 
 
 def _sparing(step: RecipeStep, contents: Contents) -> RecipeStep:
