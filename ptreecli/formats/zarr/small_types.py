@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from zarr.core.dtype.common import DataTypeValidationError, HasItemSize
+from zarr.core.dtype.common import HasItemSize
 from zarr.dtype import ZDType, data_type_registry
 
 from ptreecli.arrays.dtypes import ELEMENT_TYPES, ElementType
 from ptreecli.arrays.literals import fill_bytes
+
+try:
+    from zarr.errors import DataTypeValidationError  # type: ignore[attr-defined, unused-ignore]
+except ImportError:  # zarr 3.1 has it here, where newer releases deprecate it.
+    from zarr.dtype import DataTypeValidationError
 
 
 @dataclass(frozen=True, kw_only=True)
