@@ -74,6 +74,17 @@ def test_a_lightning_run(ptree, tmp_path):
     assert log["steps"][1]["metrics"] == {"train_loss": float(callback["current_score"])}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_arrays_of_several_blocks(dtype, ptree, tmp_path):
+    torch.manual_seed(0)
+    weights = {step: torch.randn(1100, 1001).to(dtype) for step in STEPS}
+    weights[NAN_STEP][700, 3] = math.nan
+    for step, tensor in weights.items():
+        torch.save({"w": tensor}, tmp_path / f"step_{step}.pt")
+    log = ptree("log", tmp_path, "--json").json
+    assert_figures(log, [[tensor.double().numpy()] for tensor in weights.values()])
+
+
 def test_a_dcp_run(ptree, tmp_path):
     steps = ptree("log", runs.dcp_run(tmp_path), "--json").json["steps"]
     assert [each["metrics"] for each in steps] == [{"val_loss": 1 / step} for step in STEPS]

@@ -12,7 +12,7 @@ from ptreecli.engine.scan import parts_of, scan
 from ptreecli.engine.steps import Advance, Part
 from ptreecli.lazy.leaf import ArrayLeaf
 from ptreecli.lazy.scratch import Scratch
-from ptreecli.ops.diff.distance import Buffers, Sums, with_difference
+from ptreecli.ops.diff.distance import SINGLE_FROM, Buffers, Sums, measure_fused, with_difference
 from ptreecli.ops.diff.pairs import ArrayPair, side_by_side
 from ptreecli.ops.runs.history import is_of_optimiser
 from ptreecli.tree.align import compare
@@ -64,8 +64,12 @@ def weigh(tree: Any, before: Any, executor: Executor) -> WeightFigures:
 def _weigh_part(part: Part, scratch: Scratch, advance: Advance) -> tuple[Sums, int]:
     sums, non_finite, buffers = [], 0, Buffers()
     with np.errstate(all="ignore"):
-        for _, blocks in side_by_side(part, scratch, advance):
-            values, _, _, (more,) = with_difference(blocks[0][None], blocks[-1][None], buffers)
+        for window, blocks in side_by_side(part, scratch, advance):
+            now, before = blocks[0], blocks[-1]
+            if found := now.size >= SINGLE_FROM and measure_fused(now, before, window):
+                sums.append(found.sums)  # The kernel declines what is not finite.
+                continue
+            values, _, _, (more,) = with_difference(now[None], before[None], buffers)
             sums.append(more)
             if not math.isfinite(more.first):
                 # An infinite scalar is how a loop says that it has no best loss yet.
