@@ -34,6 +34,13 @@ class Cost:
         return f"{self.seconds:.2f} s, {self.peak / MiB:.0f} MiB"
 
 
+def settle(size=2 * GiB):
+    """Give the next run the same start as any other: nothing left to flush, and memory at hand. A
+    virtual machine returns free memory to its host, and whoever touches it next waits for it."""
+    os.sync()
+    subprocess.run([sys.executable, "-c", f"import numpy; numpy.ones({size}, 'u1')"], check=True)
+
+
 def run_once(command, status=0):
     """Time one command: a list of arguments, or a line for the shell."""
     arguments = ["sh", "-c", command] if isinstance(command, str) else [str(a) for a in command]
@@ -67,7 +74,8 @@ class Bench:
             for name, command in commands.items():
                 for output in outputs:
                     remove(output)
-                os.sync()
+                needed = max((cost.peak for cost in costs[name]), default=0)
+                settle(needed + (2 * GiB if outputs else 0))
                 expected = status.get(name, 0) if isinstance(status, dict) else status
                 costs[name].append(run_once(command, expected))
         for output in outputs:

@@ -59,7 +59,7 @@ def run(bench):
     out, old = bench.folder / "out.safetensors", released(bench)
     for job, arguments in jobs(a, b, out).items():
         commands = {"now": [PTREE, *arguments], "then": [*old, *arguments]}
-        now, then = bench.race(commands, outputs=[out], runs=1, status=int(job == "diff")).values()
+        now, then = bench.race(commands, outputs=[out], status=int(job == "diff")).values()
         measured = (
             f"{now.cpu:.1f} s of CPU, {now.cpu / then.cpu:.2f} × the release ({then.cpu:.1f} s)"
         )

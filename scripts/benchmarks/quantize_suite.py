@@ -35,9 +35,11 @@ json.dump(config, open(f"{path}/config.json", "w"))
 """
 PEER = """
 import json, shutil, sys, time
+from benchmarks.harness import settle
 from llmcompressor import model_free_ptq
 seconds, (source, out, report, *schemes) = {}, sys.argv[1:]
 for scheme in schemes:
+    settle()
     start = time.perf_counter()
     model_free_ptq(source, out, scheme, ignore=["lm_head"], device="cpu")
     seconds[scheme] = time.perf_counter() - start

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.harness import PTREE, Cost, MiB
+from benchmarks.harness import PTREE, Cost, MiB, settle
 
 STEPS, MANY_STEPS = 5, 1000
 
@@ -67,7 +67,7 @@ def large_states(folder, runs):
         def state():
             for old in sorted(Path(folder, name).glob("[0-9]*"), key=lambda x: int(x.name))[:-1]:
                 shutil.rmtree(old)
-            os.sync()
+            settle()
             return trained(25 if name == "frozen" else 500)
 
         if name == "plain":

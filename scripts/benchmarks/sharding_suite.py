@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from benchmarks import inputs
-from benchmarks.harness import PTREE, Cost, GiB, MiB
+from benchmarks.harness import PTREE, Cost, GiB, MiB, settle
 
 # Linux counts the bytes that a process has asked for, whether or not they were cached.
 ONE_EIGHTH = """
@@ -67,6 +67,7 @@ def answer(code, *arguments):
     """The JSON that a script prints, in a process of its own with eight JAX devices."""
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
     command = [sys.executable, "-c", code, *map(str, arguments)]
+    settle()
     return json.loads(subprocess.check_output(command, env=os.environ | flags))
 
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.harness import Cost, GiB, MiB, remove
+from benchmarks.harness import Cost, GiB, MiB, remove, settle
 
 BUDGET = 128 * MiB
 
@@ -36,7 +36,7 @@ def counter(file, name):
 
 def timed(call, output):
     """The seconds until it returns, and those until what it returned has run too."""
-    os.sync()
+    settle()
     began = time.perf_counter()
     result = call()
     returned = time.perf_counter()
