@@ -1,7 +1,6 @@
 """Buckets, on MinIO behind a proxy, and the cost of planning and scheduling a very large job."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -118,10 +117,8 @@ def throughput(bench):
         "download 1 GiB of zarr": ("s3://bench/up.zarr", output),
     }
     for job, ends in jobs.items():
-        before = os.times()
         cost = bench.race({job: [PTREE, "convert", *ends]}, outputs=[output], runs=1)[job]
-        busy = sum(os.times()[2:4]) - sum(before[2:4])
-        measured = f"{cost}, {busy:.1f} s of CPU"
+        measured = f"{cost}, {cost.cpu:.1f} s of CPU"
         bench.row(job, measured, "≤ 512 MiB + 150 MiB", cost.peak <= 662 * MiB)
 
 
