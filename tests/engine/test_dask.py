@@ -168,14 +168,20 @@ def test_a_task_that_runs_twice(on_cluster, client, source, tmp_path):
     assert snapshot(tmp_path / "out.zarr") == snapshot(source)
 
 
-def test_workers_share_the_work_and_keep_to_their_budget(on_cluster, client):
+def test_workers_share_the_work_and_keep_to_their_budget(on_cluster, client, tmp_path):
+    deadline = time.time() + 30
+
     def nap(scratch, advance):
         start = time.time()
-        time.sleep(0.15)
+        (tmp_path / str(os.getpid())).touch()
+        time.sleep(0.1)
+        # Dask may give all to one worker at first, and move some only once it sees them wait.
+        while len(os.listdir(tmp_path)) < 2 and time.time() < deadline:
+            time.sleep(0.05)
         return os.getpid(), start, time.time()
 
     executor = cluster.DaskExecutor(client, 64 * MiB)
-    spans = sorted(executor.run([Task(nap, 1, 40 * MiB)] * 4))
+    spans = sorted(executor.run([Task(nap, 1, 40 * MiB)] * 12))
     assert len({pid for pid, _, _ in spans}) == 2
     for (pid, _, end), (other, start, _) in itertools.pairwise(spans):
         assert pid != other or end <= start
